@@ -220,7 +220,9 @@ def slots(task: str, landmarks: Tensor, count: int, size: float, turn: Tensor | 
     return landmarks
 
 
-def scatter(draw: Callable[[], Annotated[Tensor, "N 2 B"]], keep_off: Annotated[Tensor, "M 2 B"], apart: bool = True) -> Tensor:
+def scatter(
+    draw: Callable[[], Annotated[Tensor, "N 2 B"]], keep_off: Annotated[Tensor, "M 2 B"], apart: bool = True
+) -> Tensor:
     """Draw points, and draw again each that touches `keep_off` or, if they must be `apart`, one placed before it."""
     points = draw()
     N, rank = len(points), torch.arange(len(points))[:, None, None]
@@ -257,7 +259,9 @@ class Navigation:
         self.names = [f"agent_{k}" for k in range(num_agents)]
         self.forces = 5.0 * torch.tensor(MOVES)
         if task not in TASKS or num_agents < 1 or num_obstacles < 0 or not 0.25 <= arena_size <= 1000:
-            raise ValueError(f"Navigation needs a task from {TASKS}, an agent, 0 or more obstacles and an arena of 0.25 to 1000.")
+            raise ValueError(
+                f"Navigation needs a task from {TASKS}, an agent, 0 or more obstacles and an arena of 0.25 to 1000."
+            )
         # Random placement slows sharply as discs come to cover a third of the area where goals are drawn.
         needed = math.sqrt((num_agents + num_obstacles) / 90)
         if task == "formation" and num_agents > 1:
@@ -345,7 +349,11 @@ class Navigation:
 
     def script(self, goal: Tensor | None = None) -> Annotated[Tensor, "N B"]:
         """A yardstick that is told its place and ignores everyone: the first move of the best of all 125 three-step plans."""
-        pos, vel, score = (self.scene.pos - (self.goal if goal is None else goal))[None], self.scene.vel[None], torch.zeros(1, 1, 1)
+        pos, vel, score = (
+            (self.scene.pos - (self.goal if goal is None else goal))[None],
+            self.scene.vel[None],
+            torch.zeros(1, 1, 1),
+        )
         for _ in range(3):  # each round puts every plan so far through each of the five moves
             force = self.forces.repeat(len(pos), 1).repeat_interleave(self.num_agents, 0)[..., None]
             pos, vel, score = (x.repeat_interleave(5, 0) for x in (pos, vel, score))

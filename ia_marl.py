@@ -205,7 +205,9 @@ class Replay(nn.Module):
         self.head = nn.Buffer(torch.zeros(seeds, agents, dtype=torch.long))
         self.tail = nn.Buffer(torch.zeros(seeds, agents, dtype=torch.long))
 
-    def add(self, rows: Annotated[Tensor, "L S width"], keep: Annotated[Tensor, "L S"], usable: Annotated[Tensor, "L S N"]) -> None:
+    def add(
+        self, rows: Annotated[Tensor, "L S width"], keep: Annotated[Tensor, "L S"], usable: Annotated[Tensor, "L S N"]
+    ) -> None:
         slots = (1 + (self.written + keep.cumsum(0) - 1) % self.capacity) * keep
         seed = torch.arange(len(self.written))
         self.tail += self.usable[slots, seed].sum(0)  # the rows being overwritten are the oldest in every queue
@@ -277,17 +279,23 @@ class Learner(nn.Module):
         self.args, self.link = args, envs.Link.from_flags(args, N)
         self.share = self.link.usable_share(args.update_rule)
         imputing = self.link.lossy and args.update_rule != "drop"
-        self.pretrain_episodes = (4000 * (args.imputer == "gain") if args.pretrain_episodes is None else args.pretrain_episodes) * (
-            imputing and args.imputer in ("gain", "residual")
-        )
+        self.pretrain_episodes = (
+            4000 * (args.imputer == "gain") if args.pretrain_episodes is None else args.pretrain_episodes
+        ) * (imputing and args.imputer in ("gain", "residual"))
         # Allocate only what the run can fill. An episode takes one more row than it has steps.
         longest = getattr(env, "longest_episode", envs.EPISODE_LENGTH)
         rollout, rows_per_step = args.num_envs * (longest + 1), 2 if hasattr(env, "longest_episode") else 1 + 1 / longest
         steps = max(args.total_timesteps, self.pretrain_episodes * longest)
-        capacity = max(rollout, min(args.buffer_size + args.buffer_size // envs.EPISODE_LENGTH, int(steps * rows_per_step) + rollout))
+        capacity = max(
+            rollout, min(args.buffer_size + args.buffer_size // envs.EPISODE_LENGTH, int(steps * rows_per_step) + rollout)
+        )
         width, hidden = N * (O + A + 2), args.hidden_size
-        floats = capacity * (width + 2 * N) + N * (10 * hidden * (width + 2 * hidden) + args.batch_size * (8 * width + (2 * N + 8) * hidden))
-        runlog.require_memory(4 * S * (floats + 4 * args.eval_episodes * 26 * width), "Lower --num-seeds, --buffer-size or the number of agents.")
+        floats = capacity * (width + 2 * N) + N * (
+            10 * hidden * (width + 2 * hidden) + args.batch_size * (8 * width + (2 * N + 8) * hidden)
+        )
+        runlog.require_memory(
+            4 * S * (floats + 4 * args.eval_episodes * 26 * width), "Lower --num-seeds, --buffer-size or the number of agents."
+        )
         self.agents = Agents(args, env.obs_sizes, env.action_sizes, env.discrete)
         self.replay = Replay(S, capacity, N, O, A)
 
@@ -369,7 +377,9 @@ def load_opponents(args: Args) -> list[Agents]:
     for run_dir, theirs in zip(args.against, opponents, strict=True):
         for name in "env_id", "num_predators", "num_seeds":
             if (value := getattr(theirs.args, name)) != getattr(args, name):
-                raise runlog.UserError(f"The opponents in {run_dir} have {runlog.flag(name)} {value}; use the same on both sides.")
+                raise runlog.UserError(
+                    f"The opponents in {run_dir} have {runlog.flag(name)} {value}; use the same on both sides."
+                )
     return opponents
 
 
@@ -407,17 +417,27 @@ def evaluate(agents: Agents, opponents: list[Agents], episodes: int, seed: int) 
 def imputation_errors(learner: Learner, truth: Tensor, table: Tensor, completed: Tensor) -> dict[str, Tensor]:
     """RMSE over the lost cells, in the environment's own units: over all of them, and field by field."""
     squared, lost = (completed - truth).square().sum((1, 2)), table.isnan().sum((1, 2))  # (S, C)
-    fields = {"": learner.at_risk} | {f"_{name}": learner.field == k for k, name in enumerate(("observation", "action", "reward"))}
+    fields = {"": learner.at_risk} | {
+        f"_{name}": learner.field == k for k, name in enumerate(("observation", "action", "reward"))
+    }
     return {f"imputation_rmse{name}": ((squared * of).sum(1) / (lost * of).sum(1)).sqrt() for name, of in fields.items()}
 
 
 def check(args: Args) -> None:
     counts = "num_seeds num_pairs num_predators total_timesteps num_envs imputer_steps hidden_size batch_size buffer_size"
-    runlog.require(args, counts + " eval_every eval_episodes learning_rate update_every max_grad_norm", "above 0", lambda x: x > 0)
-    runlog.require(args, "seed pretrain_episodes window learning_starts exploration_noise logit_penalty", "0 or more", lambda x: x >= 0)
+    runlog.require(
+        args, counts + " eval_every eval_episodes learning_rate update_every max_grad_norm", "above 0", lambda x: x > 0
+    )
+    runlog.require(
+        args, "seed pretrain_episodes window learning_starts exploration_noise logit_penalty", "0 or more", lambda x: x >= 0
+    )
     runlog.require(args, "gamma tau", "between 0 and 1", lambda x: 0 <= x <= 1)
     external = args.env_id not in ("speaker_listener", "tag")
-    for name, applies in ("num_pairs", args.env_id == "speaker_listener"), ("num_predators", args.env_id == "tag"), ("env_kwargs", external):
+    for name, applies in (
+        ("num_pairs", args.env_id == "speaker_listener"),
+        ("num_predators", args.env_id == "tag"),
+        ("env_kwargs", external),
+    ):
         if not applies and getattr(args, name) != getattr(Args, name):
             raise runlog.UserError(f"{runlog.flag(name)} does not apply to --env-id {args.env_id}. Leave it out.")
 
@@ -445,7 +465,9 @@ def train(args: Args) -> dict[str, Any]:
 
     def impute() -> None:
         episodes = now["episodes"]  # who was in play is known to the learner, whatever was lost
-        now["completed"], now["usable"] = learner.store(now["table"], now["exists"], now["arrived"], episodes.acted, episodes.live)
+        now["completed"], now["usable"] = learner.store(
+            now["table"], now["exists"], now["arrived"], episodes.acted, episodes.live
+        )
 
     def train_imputer() -> None:
         if imputer is not None:
@@ -466,7 +488,9 @@ def train(args: Args) -> dict[str, Any]:
         row |= {f"usable_share/{name}": now["usable"][..., i].sum(1) / acted[:, i] for i, name in enumerate(env.names)}
         row["losses/qf1_loss"], row["losses/actor_loss"] = learner.losses.view(2, S, -1).mean(2)
         if imputer is not None:
-            row |= {f"charts/{k}": x for k, x in imputation_errors(learner, now["truth"], now["table"], now["completed"]).items()}
+            row |= {
+                f"charts/{k}": x for k, x in imputation_errors(learner, now["truth"], now["table"], now["completed"]).items()
+            }
         scores, _ = evaluate(agents, opponents, math.ceil(args.eval_episodes / 5), args.seed + 1_000_000)
         return row | {f"eval/{name}": x for name, x in scores.items()}
 

@@ -1,9 +1,9 @@
 """The run folder: settings, metrics, progress bar, TensorBoard, checkpoints and the final summary.
 
-    args.json       the settings, library versions and git commit
-    metrics.csv     one row per seed and logging step; TensorBoard and W&B get the mean over seeds
-    checkpoint.pt   all that --resume and play.py need; replaced atomically
-    summary.json    speed and the final evaluation; there only once the run has finished
+args.json       the settings, library versions and git commit
+metrics.csv     one row per seed and logging step; TensorBoard and W&B get the mean over seeds
+checkpoint.pt   all that --resume and play.py need; replaced atomically
+summary.json    speed and the final evaluation; there only once the run has finished
 """
 
 import csv
