@@ -158,7 +158,7 @@ class Tag:
 
 
 TASKS = ("target", "coverage", "formation", "line")
-AGENT, GOAL, OBSTACLE = 0, 1, 2  # entity types; the landmarks of Formation and Line count as goals
+ABSENT = 1e4  # both coordinates of an obstacle that an episode does not have
 CONTACT = 0.1  # every entity is a disc of radius 0.05
 ON_GOAL = 0.05
 MOVES = ((0, 0), (1, 0), (-1, 0), (0, 1), (0, -1))  # the five actions; the force is 5 times this
@@ -291,7 +291,7 @@ class Navigation:
             keep_off = slots(self.task, landmarks, N, size)
         obstacles = scatter(lambda: uniform(M, size - 0.2 * tile, B), keep_off, apart=False) if M else torch.zeros(0, 2, B)
         if self.random_obstacles:  # the absent ones wait far outside, so that shapes stay fixed
-            obstacles = obstacles.where(torch.arange(M)[:, None, None] < torch.randint(M + 1, (B,)), 1e4)
+            obstacles = obstacles.where(torch.arange(M)[:, None, None] < torch.randint(M + 1, (B,)), ABSENT)
         agents = scatter(lambda: uniform(N, size, B), obstacles)
         if self.task in ("target", "coverage"):
             centres = (((agents + size) / (2 * tile)).floor().clamp(max=round(size / tile) - 1) + 0.5) * 2 * tile - size
