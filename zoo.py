@@ -10,7 +10,6 @@ Shapes: B episodes, T steps, N agents; O and A are the largest observation and a
 import copy
 import importlib
 import inspect
-import json
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -20,7 +19,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
-from pettingzoo.utils import BaseParallelWrapper
+from pettingzoo.utils import conversions, wrappers
 
 import envs
 from runlog import UserError
@@ -51,14 +50,15 @@ def find(env_id: str) -> Callable[..., Any]:
     return module.parallel_env
 
 
-def parse(kwargs: str) -> dict[str, Any]:
-    try:
-        options = json.loads(kwargs)
-    except json.JSONDecodeError:
-        options = None
-    if not isinstance(options, dict):
-        raise UserError(f"""--env-kwargs takes a JSON object, such as '{{"max_cycles": 50}}', not {kwargs}.""")
-    return options
+def unchecked(env: Any) -> Any:
+    """Take off PettingZoo's checks of call order and action bounds, which Bridge meets by construction.
+
+    They change no number, and they take two thirds of the time of a step in mpe2's speaker-listener.
+    """
+    checks = wrappers.OrderEnforcingWrapper, wrappers.AssertOutOfBoundsWrapper, wrappers.ClipOutOfBoundsWrapper
+    while type(env) is conversions.aec_to_parallel_wrapper and type(env.aec_env) in checks:
+        env.aec_env = env.aec_env.env
+    return env
 
 
 def readable(space: Any) -> bool:
@@ -90,14 +90,14 @@ def decoder(space: Any) -> Callable[[Annotated[np.ndarray, "B A"]], list[Any]]:
 
 
 class Bridge:
-    """`batch` episodes at a time of any module's parallel_env(**kwargs). kwargs is a dict, or one written as JSON."""
+    """`batch` episodes at a time of any module's parallel_env(**kwargs)."""
 
-    def __init__(self, env_id: str, kwargs: dict[str, Any] | str, batch: int) -> None:
-        make, options = find(env_id), parse(kwargs) if isinstance(kwargs, str) else kwargs
-        self.env_id, self.batch = env_id, batch
-        self.pool = POOLS.setdefault((make, repr(options), batch), [])
+    def __init__(self, env_id: str, kwargs: dict[str, Any], batch: int) -> None:
+        self.env_id, self.batch, make = env_id, batch, find(env_id)
+        self.make = lambda: unchecked(make(**copy.deepcopy(kwargs)))
+        self.pool = POOLS.setdefault((make, repr(kwargs), batch), [])
         try:
-            env = self.pool[0] if self.pool else make(**options)
+            env = self.pool[0] if self.pool else self.make()
         except (TypeError, ValueError, AssertionError, ImportError) as error:  # PettingZoo checks options by assert
             raise UserError(f"{env_id}.parallel_env() failed with --env-kwargs {kwargs}: {error}") from error
         if hasattr(env, "agent_iter") or not getattr(env, "possible_agents", None):
@@ -118,13 +118,12 @@ class Bridge:
         self.action_sizes = [spaces.flatdim(space) for space in self.action_spaces]
         self.discrete = [isinstance(space, spaces.Discrete) for space in self.action_spaces]
         self.decoders = [decoder(space) for space in self.action_spaces]
-        stated: Any = options.get("max_cycles", getattr(getattr(env, "unwrapped", env), "max_cycles", None))
+        stated: Any = kwargs.get("max_cycles", getattr(getattr(env, "unwrapped", env), "max_cycles", None))
         known = isinstance(stated, int | float | np.integer) and 0 < stated < np.inf
         self.longest_episode = int(stated) + 1 if known else LONGEST_EPISODE  # some count their cycles from 0
         if not self.pool:
             self.start(env, 0, np.zeros((len(self.names), max(self.obs_sizes)), np.float32))  # masks may come in infos
             self.pool.append(env)
-        self.copy = lambda: make(**options)
 
     def read(self, agent: Any, observations: dict[Any, Any], infos: Any, row: Annotated[np.ndarray, "N O"]) -> None:
         """Copy an agent's observation into `row` at once: an environment may write its next one over the same array."""
@@ -169,7 +168,7 @@ class Bridge:
     def wave(self, policy: envs.Policy, seeds: list[int], first: int) -> list[list[np.ndarray]]:
         """W episodes in lockstep, one per seed, from place `first` on. Returns the rows of Episodes, each part (W, N, ...)."""
         W, N, O, A = len(seeds), len(self.names), max(self.obs_sizes), max(self.action_sizes)
-        self.pool += [self.copy() for _ in range(W - len(self.pool))]
+        self.pool += [self.make() for _ in range(W - len(self.pool))]
 
         def blank() -> list[np.ndarray]:
             numbers = [np.zeros((W, N, *width), np.float32) for width in ([O], [A], [])]
@@ -335,7 +334,7 @@ def parallel_env(env_id: str, render_mode: str | None = None, **options: Any) ->
         return Scenario(env_id, worlds[env_id](1, **task, **options), render_mode)
 
 
-class LoseRecords(BaseParallelWrapper):
+class LoseRecords(wrappers.BaseParallelWrapper):
     """Agents still see and earn the truth; what gets lost is the learner's copy, which step() adds to the infos.
 
         infos[agent]["arrived"]   the paper's m for the step just taken
