@@ -1,16 +1,17 @@
 """Every other way to fill a hole, behind GAIN's interface: `learn(x, exists)` and `fill(x, exists)` (see gain.py).
 
-    random       U(least, greatest) of the column        the IA-MARL paper's Section 5.3
-    token        -1                                      its Appendix B
+    random       U(least, greatest) of the column       the IA-MARL paper's Section 5.3
+    token        -1                                     its Appendix B
     mean         the column's mean
     interpolate  a straight line in time between the two ends of the gap
-    residual     that line, plus a network's correction, learnt by hiding records that did arrive
+    residual     that line plus a network's correction, learnt by hiding records that did arrive
 
-Shapes: S seeds, E episodes, T steps, C columns, G groups (columns that are lost together), B examples.
+`python imputers.py` compares them with GAIN (docs/imputers.md).
+Shapes: S seeds, E episodes, T steps, C columns, G groups (columns that are lost together), W window steps, B examples.
 """
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,23 +23,24 @@ import stacked
 NAMES = ("gain", "random", "token", "mean", "interpolate", "residual")
 
 
-def gap_ends(x: Annotated[Tensor, "S E T C"], arrived: Tensor) -> tuple[Annotated[Tensor, "2 S E T C"], Tensor]:
-    """The nearest arrived value before each cell and after it, and how many steps away it is: 0 and inf if there is none."""
-    T, clean = x.shape[2], x.where(arrived, 0)
-    x, arrived = (torch.stack([part, part.flip(2)]) for part in (clean, arrived))  # "after" is "before" in reversed time
-    time = torch.arange(T, dtype=x.dtype)[:, None]
-    latest, index = F.pad(time.where(arrived, -torch.inf), (0, 0, 1, -1), value=-torch.inf).cummax(3)
-    values, distances = F.pad(x, (0, 0, 1, -1)).gather(3, index), time - latest
-    return torch.stack([values[0], values[1].flip(2)]), torch.stack([distances[0], distances[1].flip(2)])
+def gap_ends(x: Annotated[Tensor, "... T"], arrived: Tensor) -> tuple[Annotated[Tensor, "2 ... T"], Tensor]:
+    """The nearest arrived value strictly before each step and strictly after it, and its distance: 0 and inf if none."""
+    time = torch.arange(x.shape[-1], dtype=x.dtype)
+    # "After" is "before" in reversed time. The shift by one step keeps a cell from being its own end.
+    x, arrived = (F.pad(torch.stack([part, part.flip(-1)]), (1, 0))[..., :-1] for part in (x.where(arrived, 0), arrived))
+    latest, index = (time - 1).where(arrived, -torch.inf).cummax(-1)
+    ends, distances = (torch.stack([part[0], part[1].flip(-1)]) for part in (x.gather(-1, index), time - latest))
+    return ends, distances
 
 
-def line(values: Tensor, distances: Tensor) -> Tensor:
+def line(ends: Annotated[Tensor, "2 ..."], distances: Tensor) -> Tensor:
     """Weighting each end by 1 / distance is linear interpolation. A single end is held, and none gives 0."""
-    return (values / distances).sum(0) / distances.reciprocal().sum(0).clamp(min=1e-9)
+    before, after = distances.reciprocal()
+    return (before * ends[0] + after * ends[1]) / (before + after).clamp(min=1e-9)
 
 
 class Simple(nn.Module):
-    """random, token, mean and interpolate: all that they learn is each column's range and mean."""
+    """random, token, mean and interpolate. All that they learn is each column's range or mean."""
 
     def __init__(self, name: str, seeds: int, columns: int) -> None:
         super().__init__()
@@ -57,84 +59,129 @@ class Simple(nn.Module):
             low, width = self.ranges()
             return torch.where(x.isnan(), low + width * torch.rand_like(x), x)
         guess = self.moments()[0][:, None]
-        if self.name == "interpolate":  # about the mean, so that a column lost for a whole episode gets its mean
-            guess = guess + line(*gap_ends(x - guess, exists & ~x.isnan()))
+        if self.name == "interpolate":  # about the mean, which a column lost for a whole episode then gets
+            guess = guess + line(*gap_ends((x - guess).mT, (exists & ~x.isnan()).mT)).mT
         return torch.where(x.isnan(), guess, x)
 
 
+class View(NamedTuple):
+    """What is known around each of B steps, in standard deviations from each column's mean."""
+
+    values: Annotated[Tensor, "S W C B"]  # the window, with 0 for whatever did not arrive
+    arrived: Annotated[Tensor, "S W C B"]
+    ends: Annotated[Tensor, "2 S C B"]
+    distances: Annotated[Tensor, "2 S C B"]
+
+
 class Residual(nn.Module):
-    """x_bar = line + miss * f(the row, the ends of its gaps, its window), with one network f per seed."""
+    """x_bar = line + miss * f(view), where `miss` is the line's usual error in that column and f is one network per seed.
+
+    GAIN is scored only on values that it was shown. Here f is scored only on values that were hidden from it.
+    """
 
     def __init__(
-        self, seeds: int, groups: Annotated[Tensor, "C"], window: int = 1, steps: int = 1, hidden: int = 128, batch: int = 128
+        self, seeds: int, groups: Annotated[Tensor, "C"], window: int = 1, steps: int = 1, hidden: int = 96, batch: int = 128
     ) -> None:
         super().__init__()
         self.groups, self.window, self.steps, self.batch = groups, window, steps, batch
-        self.member = F.one_hot(groups).float()  # (C, G)
-        C, G = self.member.shape
-        self.moments, self.misses = stacked.Moments(seeds, C), stacked.Moments(seeds, C)
-        self.at_risk = nn.Buffer(torch.zeros(seeds, 1, C, dtype=torch.bool))  # columns that have had a hole
-        self.net = stacked.MLP(seeds, [(3 + 2 * window) * C + (3 + 2 * window) * G, hidden, hidden, C])
-        self.net.constants[-2].zero_()  # untrained, it is plain interpolation
-        self.net.constants[-1].zero_()
-        self.adam = stacked.Adam(self.net, 2e-3)
+        member = F.one_hot(groups).T.float()
+        self.member = member / member.sum(1, keepdim=True).clamp(min=1)  # (G, C): averages each group's columns
+        (G, C), W = member.shape, 2 * window + 1
+        self.moments = stacked.Moments(seeds, C)
+        self.misses = nn.Buffer(torch.zeros(2, seeds, C, 1))  # the line's summed squared error, and the count
+        self.at_risk = nn.Buffer(torch.zeros(seeds, C, 1, dtype=torch.bool))  # the columns that have ever had a hole
+        sizes = [(W + 4) * C + (W + 2) * G, C + hidden, C]
+        self.net, self.average = stacked.MLP(seeds, sizes), stacked.MLP(seeds, sizes)
+        for part in self.net.constants:  # all that reaches the output starts at zero, so untrained it is the plain line
+            part[:, :C] = 0
+        self.average.flat.copy_(self.net.flat)
+        self.adam = stacked.Adam(self.net, 0.04 / math.sqrt(sizes[0]))  # Adam's noise in a unit grows with its inputs
 
-    def prepare(self, x: Tensor, exists: Tensor) -> tuple[Tensor, ...]:
-        """Standardised values, which of them arrived, and the gaps' ends, as (..., S, E * T, C). No NaN gets past."""
+    def view(self, x: Annotated[Tensor, "S E T C"], exists: Tensor) -> View:
+        """The view from all B = E * T steps. No NaN gets past this door."""
         mean, deviation = (part[:, None] for part in self.moments())
         arrived = exists & ~x.isnan()
         z = ((x - mean) / deviation).where(arrived, 0)
-        return tuple(part.flatten(-3, -2) for part in (z, arrived, *gap_ends(z, arrived)))
+        window = (gain.windows(part, self.window).unflatten(1, (-1, x.shape[3])) for part in (z, arrived.float()))
+        gaps = gap_ends(z.movedim(3, 1).contiguous(), arrived.movedim(3, 1).contiguous())
+        return View(*window, *(part.flatten(3) for part in gaps))
 
-    def miss(self) -> Tensor:
-        count, _, square = self.misses.sums
-        return (square / count.clamp(min=1e-9)).sqrt().float()
+    def inputs(self, view: View) -> tuple[Annotated[Tensor, "S F B"], Annotated[Tensor, "S C B"], Annotated[Tensor, "S C 1"]]:
+        """The network's inputs, the line, and the unit of the network's outputs."""
+        miss = (self.misses[0] / self.misses[1].clamp(min=1e-9)).sqrt() + 0.02
+        guess, rise = line(view.ends, view.distances), view.ends[1] - view.ends[0]
+        # Where a record did arrive, the line's error on it tells of the line's error on the other agents' records.
+        surprise = view.arrived[:, self.window] * (view.values[:, self.window] - guess) / miss
+        slope = rise / (view.distances[0] + view.distances[1]) / miss
+        flags = self.member @ torch.cat([view.arrived, view.distances.reciprocal().transpose(0, 1)], 1)  # (S, W + 2, G, B)
+        # There are few flags among many values, and they decide what each value means, so they are made louder.
+        return (
+            torch.cat([view.values.flatten(1, 2), guess, surprise, rise, slope, 4 * flags.flatten(1, 2) - 2], 1),
+            guess,
+            miss,
+        )
 
-    def features(self, z: Tensor, shown: Tensor, values: Tensor, distances: Tensor, rows: Tensor, T: int, skip: Tensor) -> Any:
-        side, room = (2 * torch.arange(2) - 1).view(2, 1, 1, 1), torch.stack([rows % T, T - 1 - rows % T])
+    @staticmethod
+    def correction(params: list[Tensor], inputs: Annotated[Tensor, "S F B"]) -> Annotated[Tensor, "S C B"]:
+        """f: a linear map, plus one layer in which each unit gates its mirror image.
 
-        def look(beyond: Tensor) -> tuple[Tensor, Tensor]:
-            beyond = beyond.minimum(room)
-            at = rows + side * beyond
-            return values.gather(2, at), distances.gather(2, at) + beyond
+        The right correction is mostly linear in the values, by a map that depends on which of them arrived.
+        That is a product, which a gate has and ReLUs must piece together.
+        """
+        w1, b1, w2, b2 = params
+        h = torch.baddbmm(b1, w1, inputs)  # (S, C + hidden, B)
+        return h[:, : b2.shape[1]] + torch.baddbmm(b2, w2, h * h.flip(1).sigmoid())
 
-        ends, far = look(skip)
-        base, unit = line(ends, far), self.miss() + 0.02
-        columns, flags = [base, shown * (z - base) / unit, ends[1] - ends[0]], [shown.float(), *far.reciprocal()]
-        for k in range(self.window):
-            value, distance = look(skip.clamp(min=k)) if k else (ends, far)
-            columns += [*(value * (distance == k + 1))]
-            flags += [*(distance == k + 1).float()]
-        return base, torch.cat([*columns, *(torch.stack(flags) @ (self.member / self.member.sum(0).clamp(min=1)))], 2).mT
+    def hide(self, view: View, steps: int, count: int) -> tuple[View, Annotated[Tensor, "S C B"], Annotated[Tensor, "S C B"]]:
+        """Draw `count` records that arrived. Returns the view as if each alone were lost, its values, and its cells."""
+        values, arrived = view.values[:, self.window], view.arrived[:, self.window] > 0
+        S, C, rows = values.shape
+        tally = (self.member @ (arrived & self.at_risk).float() > 0).flatten(1).cumsum(1)  # (S, G * E * T)
+        draws = (torch.rand(S, count) * tally[:, -1:]).long()
+        record = torch.searchsorted(tally, draws, right=True)[:, None]  # (S, 1, B); of no group if nothing arrived
+        row = record % rows
+
+        def at(x: Tensor, index: Tensor) -> Tensor:
+            return x.gather(-1, index.expand(*x.shape[:-1], count))
+
+        hidden = (record // rows == self.groups[:, None]) & self.at_risk
+        # Under independent loss that is a fair sample of the holes. In bursts real gaps are longer, so half of the
+        # examples also lose the gap, if any, that the next episode has at this step. `wider` is its steps on each side.
+        other, time = (row + steps) % rows, row % steps
+        borrow = hidden & ~at(arrived, other) & (torch.rand(S, 1, count) < 0.5)
+        wider = (at(view.distances, other) - 1).minimum(torch.stack([time, steps - 1 - time])) * borrow  # (2, S, C, B)
+        edges = torch.stack([row - wider[0].long(), row + wider[1].long()])
+        offset = torch.arange(-self.window, self.window + 1)[:, None, None]
+        shown = ~(hidden[:, None] & (offset >= -wider[0, :, None]) & (offset <= wider[1, :, None]))  # (S, W, C, B)
+        window = (at(part, row[:, None]) * shown for part in (view.values, view.arrived))
+        return (
+            View(*window, at(view.ends, edges), at(view.distances, edges) + wider),
+            at(values, row),
+            hidden & at(arrived, row),
+        )
 
     def learn(self, x: Annotated[Tensor, "S E T C"], exists: Tensor) -> None:
-        S, E, T, C = x.shape
+        """`steps` gradient steps for each five episodes, up to 160 episodes: more cost time and add little."""
         self.moments.learn(x.where(exists, torch.nan).flatten(1, 2))
-        holes = (exists & x.isnan()).flatten(1, 2)
-        self.at_risk |= holes.any(1, keepdim=True)
-        z, arrived, values, distances = self.prepare(x, exists)
-        self.misses.learn((z - line(values, distances)).where(arrived, torch.nan), decay=0.99)
-        updates = self.steps * min(math.ceil(E / 5), 32)
-        count = ((arrived & self.at_risk).float() @ self.member > 0).flatten(1).cumsum(1)
-        draws = (torch.rand(S, updates * self.batch) * count[:, -1:]).long()
-        picks = torch.searchsorted(count, draws, right=True).clamp(max=count.shape[1] - 1)[..., None]
-        rows, group = picks // self.member.shape[1], picks % self.member.shape[1]
-        hidden = (group == self.groups) & self.at_risk
-        here, there = rows.expand(-1, -1, C), ((rows + T) % (E * T)).expand(-1, -1, C)
-        skip = (distances.gather(2, there.expand(2, -1, -1, -1)).clamp(max=T).long() - 1) * (hidden & holes.gather(1, there))
-        z, arrived = z.gather(1, here), arrived.gather(1, here)
-        base, inputs = self.features(z, arrived & ~hidden, values, distances, rows, T, skip)
-        targets, scored = ((z - base) / (self.miss() + 1e-6)).mT, (arrived & hidden).mT
-        for batch, target, weight in zip(*(part.split(self.batch, 2) for part in (inputs, targets, scored)), strict=True):
-            self.adam.step((F.smooth_l1_loss(self.net(batch), target, reduction="none") * weight).sum(1).mean(1))
+        self.at_risk |= (exists & x.isnan()).any((1, 2))[..., None]
+        view, updates = self.view(x, exists), self.steps * min(math.ceil(x.shape[1] / 5), 32)
+        values, arrived = view.values[:, self.window], view.arrived[:, self.window]
+        errors = arrived * (values - line(view.ends, view.distances)).square()
+        self.misses.mul_(0.99).add_(torch.stack([errors, arrived]).sum(3, keepdim=True))
+        view, values, hidden = self.hide(view, x.shape[2], updates * self.batch)
+        inputs, guess, miss = self.inputs(view)
+        parts = inputs, (values - guess) / miss, hidden.float()
+        for batch, target, scored in zip(*(part.split(self.batch, 2) for part in parts), strict=True):
+            loss = F.smooth_l1_loss(self.correction(self.net.params, batch), target, reduction="none")
+            self.adam.step((loss * scored).sum(1).mean(1))
+        # fill uses the weights averaged over the last tenth of training, at most 50 calls, which removes Adam's noise.
+        self.average.flat.lerp_(self.net.flat, (10 * updates / self.adam.count).clamp(0.02, 1))
 
     def fill(self, x: Annotated[Tensor, "S E T C"], exists: Tensor) -> Annotated[Tensor, "S E T C"]:
-        z, arrived, values, distances = self.prepare(x, exists)
-        rows = torch.arange(z.shape[1])[:, None].expand(len(z), -1, 1)
-        base, inputs = self.features(z, arrived, values, distances, rows, x.shape[2], torch.zeros_like(z, dtype=torch.long))
+        inputs, guess, miss = self.inputs(self.view(x, exists))
         mean, deviation = self.moments()
-        guess = mean + deviation * (base + self.miss() * self.net(inputs, frozen=True).mT)
-        return torch.where(x.isnan(), guess.reshape(x.shape), x)
+        proposal = mean + deviation * (guess + miss * self.correction(self.average.constants, inputs)).mT
+        return torch.where(x.isnan(), proposal.reshape(x.shape), x)
 
 
 def make(name: str, seeds: int, groups: Annotated[Tensor, "C"], window: int = 1, steps: int = 1) -> Any:
