@@ -366,7 +366,8 @@ def known_goals(scene: Scene, task: str) -> Annotated[Tensor, "N 2or4 B"]:
     """What an agent is told of its goal: its own (Target), the nearest (Coverage), or where the landmarks are."""
     if task == "coverage":
         return pick(scene.landmarks, nearest(scene.pos, scene.landmarks, 1)[0][:, 0])
-    return scene.landmarks if task == "target" else scene.landmarks.flatten(0, 1).expand(len(scene.pos), -1, -1)
+    N = len(scene.pos)
+    return scene.landmarks[:N] if task == "target" else scene.landmarks.flatten(0, 1).expand(N, -1, -1)
 
 
 def local_observation(scene: Scene, task: str) -> Annotated[Tensor, "N 6or8 B"]:
