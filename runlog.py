@@ -8,20 +8,24 @@ summary.json    speed and the final evaluation; there only once the run has fini
 
 import csv
 import dataclasses
+import errno
 import importlib.metadata
+import importlib.util
+import itertools
 import json
 import math
 import os
-import pickle
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -81,7 +85,8 @@ def cli(main: Callable[[Any], Any], schema: type) -> None:
             torch.set_default_device("cuda")
         main(args)
     except (UserError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        sys.exit(f"Error: {error}" + ". Free some space, then --resume." * full)
     except torch.OutOfMemoryError:
         sys.exit("Error: the GPU ran out of memory. Lower --num-seeds or --num-envs, or pass --no-cuda.")
     except KeyboardInterrupt:
@@ -95,6 +100,9 @@ def checking_input() -> Iterator[None]:
         yield
     except ValueError as error:
         raise UserError(str(error)) from error
+    except ModuleNotFoundError as error:
+        fix = f"Check their spelling, or copy {error.name}.py beside this script, or install it."
+        raise UserError(f"These flags need the module {error.name}, which is missing. {fix}") from error
 
 
 def flag(name: str) -> str:
@@ -140,6 +148,17 @@ def replacing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
         partial.unlink(missing_ok=True)
 
 
+def lock(file: IO[Any]) -> None:
+    """Keep other processes out of a run folder until `file` is closed. The system lets go even after kill -9."""
+    with suppress(ImportError, OSError):  # Windows and some cluster file systems have no flock
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another process is training in {Path(file.name).parent}. Stop it, or wait for it.") from None
+
+
 def load_checkpoint(run_dir: str | Path) -> dict[str, Any]:
     """Open a run's checkpoint on the CPU, wherever it was written. It holds only tensors and plain values."""
     path = Path(run_dir) if Path(run_dir).is_file() else Path(run_dir) / "checkpoint.pt"
@@ -149,7 +168,9 @@ def load_checkpoint(run_dir: str | Path) -> dict[str, Any]:
         with zipfile.ZipFile(path) as archive:  # torch.load skips the checksums, and would accept a flipped bit
             intact = archive.testzip() is None
         saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True) if intact else None
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError, ValueError):
+    except PermissionError:
+        raise
+    except Exception:  # zipfile, zlib and the unpickler each fail in ways of their own
         saved = None
     if not isinstance(saved, dict) or not {"format_version", "script", "args", "state"} <= saved.keys():
         raise UserError(f"{path} is damaged, or is not a checkpoint of this project. Restore it or train again.")
@@ -160,7 +181,7 @@ def load_checkpoint(run_dir: str | Path) -> dict[str, Any]:
 
 def provenance() -> dict[str, Any]:
     here, commit = Path(__file__).parent, None
-    if (here / ".git").exists():  # an installed or copied script has no commit of its own
+    if (here / ".git").exists() and shutil.which("git"):  # an installed or copied script has no commit of its own
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40"]
         commit = subprocess.run(command, cwd=here, capture_output=True, text=True, check=False).stdout.strip()
     versions = {name: importlib.metadata.version(name) for name in ("torch", "numpy")}
@@ -185,6 +206,9 @@ class Run:
         self.diverged: list[int] = []
         self.restored: dict[str, Any] | None = None
         self.stop_signal = 0
+        require(args, "checkpoint_seconds", "0 or more", lambda x: x >= 0)
+        if args.track and importlib.util.find_spec("wandb") is None:
+            raise UserError("--track needs Weights & Biases: pip install wandb.")
         if args.run_dir is None:
             if args.resume:
                 raise UserError("--resume needs --run-dir, the folder of the run to carry on.")
@@ -205,56 +229,82 @@ class Run:
         if not (self.dir / "checkpoint.pt").exists():
             if (self.dir / "summary.json").exists():
                 raise UserError(f"{self.dir} has finished and its checkpoint is gone. Choose another --run-dir.")
-            return  # killed before its first checkpoint, so there is nothing to keep
+            # Killed before its first checkpoint, so it starts again. Its logs will go, so be sure that it is this very run.
+            text, header = (self.dir / "args.json").read_bytes(), None
+            if text or any(self.dir.glob("events.out.tfevents.*")):
+                with suppress(ValueError):
+                    header = json.loads(text)
+                if not isinstance(header, dict) or not {"format_version", "script", "total_timesteps"} <= header.keys():
+                    raise UserError(f"{self.dir} is not a run of this project. Choose another --run-dir.")
+                self.compare(header["script"], {name: header[name] for name in self.settings if name in header})
+            return
         saved = load_checkpoint(self.dir)
-        if saved["script"] != self.script:
-            raise UserError(f"{self.dir} is a run of {saved['script']}.py. Resume it with that script.")
-        old = saved["args"]
-        changed = [name for name in old if name not in MAY_CHANGE and old[name] != self.settings[name]]
-        if self.args.total_timesteps < old["total_timesteps"]:
-            changed.append("total_timesteps")
-        if changed:
-            differences = "; ".join(f"{flag(name)} was {old[name]}, now {self.settings[name]}" for name in changed)
-            raise UserError(f"Cannot resume {self.dir} with other settings: {differences}. Pass the earlier values.")
+        self.compare(saved["script"], saved["args"])
         self.restored, self.rows, self.diverged = saved["state"], saved["rows"], saved["diverged"]
         self.seconds.update(saved["seconds"])
         torch.set_rng_state(saved["rng"])
         if torch.get_default_device().type == "cuda" and saved["cuda_rng"] is not None:
             torch.cuda.set_rng_state(saved["cuda_rng"])
 
+    def compare(self, script: str, old: dict[str, Any]) -> None:
+        """Refuse to carry on another run than this one. A flag that did not exist then must be at its default now."""
+        if script != self.script:
+            raise UserError(f"{self.dir} is a run of {script}.py. Resume it with that script.")
+        old = json.loads(json.dumps({name: getattr(type(self.args), name, None) for name in self.settings} | old))
+        changed = [name for name in old if name not in MAY_CHANGE and old[name] != self.settings.get(name)]
+        if self.args.total_timesteps < old["total_timesteps"]:
+            changed.append("total_timesteps")
+        if changed:
+            differences = "; ".join(f"{flag(name)} was {old[name]}, now {self.settings.get(name)}" for name in changed)
+            raise UserError(f"Cannot resume {self.dir} with other settings: {differences}. Pass the earlier values.")
+
     def __enter__(self) -> "Run":
-        with replacing(self.dir / "args.json") as file:
-            header = {"format_version": FORMAT_VERSION, "script": self.script}
-            json.dump(header | self.settings | provenance(), file, indent=2)
-        # The checkpoint holds the log up to itself. Writing both logs anew from it drops whatever came later.
-        for stale in [*self.dir.glob("events.out.tfevents.*"), self.dir / "summary.json", self.dir / "metrics.csv"]:
-            stale.unlink(missing_ok=True)
-        self.writer, self.wandb = SummaryWriter(str(self.dir)), None
-        self.writer.add_text("hyperparameters", "\n".join(f"    {k}: {v!r}" for k, v in self.settings.items()))
-        for k in range(0, len(self.rows), self.args.num_seeds):
-            self.write(self.rows[k : k + self.args.num_seeds])
-        if self.args.track:
-            try:
-                import wandb
-            except ImportError as error:
-                raise UserError("--track needs Weights & Biases: pip install wandb, then add --resume.") from error
-            where = {"project": self.args.wandb_project_name, "entity": self.args.wandb_entity}
-            self.wandb = wandb.init(name=self.dir.name, config=self.settings, dir=self.dir, **where)
-            self.wandb.define_metric("*", step_metric="global_step")
-        print(f"{'Resuming' if self.restored else 'Starting'} {self.dir}")
-        self.bar = tqdm(total=self.args.total_timesteps, unit="step", unit_scale=True, mininterval=0.5, disable=None)
-        self.handlers = {number: signal.signal(number, self.request_stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        with ExitStack() as stack:
+            self.csv = stack.enter_context((self.dir / "metrics.csv").open("a", newline=""))
+            lock(self.csv)
+            self.wandb = self.start_wandb() if self.args.track else None
+            if self.wandb is not None:
+                stack.callback(self.wandb.finish)
+            # Whatever can refuse the run has had its say. Only from here on does the folder change.
+            with replacing(self.dir / "args.json") as file:
+                header = {"format_version": FORMAT_VERSION, "script": self.script}
+                json.dump(header | self.settings | provenance(), file, indent=2)
+            # The checkpoint holds the log up to itself. Writing both logs anew from it drops whatever came later.
+            for stale in [*self.dir.glob("events.out.tfevents.*"), self.dir / "summary.json"]:
+                stale.unlink(missing_ok=True)
+            self.csv.seek(0)
+            self.csv.truncate()
+            # On a full disk TensorBoard's thread prints a traceback. The next write raises the same error here.
+            stack.callback(setattr, threading, "excepthook", hook := threading.excepthook)
+            threading.excepthook = lambda info: None if "tensorboard" in type(info.thread).__module__ else hook(info)
+            self.writer = stack.enter_context(SummaryWriter(str(self.dir)))
+            self.writer.add_text("hyperparameters", "\n".join(f"    {k}: {v!r}" for k, v in self.settings.items()))
+            for k in range(0, len(self.rows), self.args.num_seeds):
+                self.write(self.rows[k : k + self.args.num_seeds])
+            print(f"{'Resuming' if self.restored else 'Starting'} {self.dir}")
+            self.bar = tqdm(total=self.args.total_timesteps, unit="step", unit_scale=True, mininterval=0.5, disable=None)
+            stack.callback(self.bar.close)
+            for number in signal.SIGINT, signal.SIGTERM:
+                stack.callback(signal.signal, number, signal.signal(number, self.request_stop))
+            self.cleanup = stack.pop_all()
         self.saved_at = time.perf_counter()
         self.started = self.saved_at - self.seconds["total"]
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
-        self.bar.close()
-        self.writer.close()
-        if self.wandb is not None:
-            self.wandb.finish()
+        self.cleanup.close()
+
+    def start_wandb(self) -> Any:
+        import wandb
+
+        where = {"project": self.args.wandb_project_name, "entity": self.args.wandb_entity}
+        try:
+            run = wandb.init(name=self.dir.name, config=self.settings, dir=self.dir, **where)
+        except wandb.Error as error:
+            fix = f"Put that right or leave out --track, then add: --resume --run-dir '{self.dir}'"
+            raise UserError(f"Weights & Biases did not start: {error} {fix}") from error
+        run.define_metric("*", step_metric="global_step")
+        return run
 
     def request_stop(self, number: int, _: object) -> None:
         self.stop_signal = number
@@ -274,6 +324,8 @@ class Run:
         self.seconds["total"] = time.perf_counter() - self.started
         times = {f"time/{part}": seconds for part, seconds in self.seconds.items()}
         values = {name: per_seed.tolist() for name, per_seed in metrics.items()}
+        for per_seed, k in itertools.product(values.values(), self.diverged):
+            per_seed[k] = math.nan
         rows = [
             {"phase": phase, "global_step": step, "seed": k} | {name: x[k] for name, x in values.items()} | times
             for k in range(self.args.num_seeds)
@@ -286,11 +338,11 @@ class Run:
             print(f"{phase} global_step={step} {score}", flush=True)
 
     def write(self, rows: list[dict[str, Any]]) -> None:
-        with (self.dir / "metrics.csv").open("a", newline="") as file:
-            table = csv.DictWriter(file, list(self.rows[0]))
-            if file.tell() == 0:
-                table.writeheader()
-            table.writerows(rows)
+        table = csv.DictWriter(self.csv, list(self.rows[0]))
+        if self.csv.tell() == 0:
+            table.writeheader()
+        table.writerows(rows)
+        self.csv.flush()
         step, prefix = rows[0]["global_step"], "" if rows[0]["phase"] == "train" else rows[0]["phase"] + "/"
         means = {prefix + name: torch.tensor([row[name] for row in rows]).nanmean().item() for name in rows[0] if "/" in name}
         for name, mean in means.items():
