@@ -103,8 +103,23 @@ def make_env(args: Args, batch: int) -> tuple[Any, Any]:
         return env, partial(envs.play, env)
     import zoo
 
-    bridge = zoo.Bridge(args.env_id, json.loads(args.env_kwargs), batch)
+    try:
+        options = json.loads(args.env_kwargs)
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):
+        raise ValueError(f"""--env-kwargs takes a JSON object, such as '{{"N": 4}}', not {args.env_kwargs}.""")
+    bridge = zoo.Bridge(args.env_id, options, batch)
     return bridge, bridge.play
+
+
+def make_imputer(args: Args, groups: Annotated[Tensor, "C"]) -> Any:
+    """A module with `learn` and `fill` (gain.py). `groups` says which agent each column belongs to."""
+    if args.imputer == "gain":
+        return gain.GAIN(args.num_seeds, groups, args.window, args.imputer_steps)
+    import imputers
+
+    return imputers.make(args.imputer, args.num_seeds, groups, args.window, args.imputer_steps)
 
 
 def padding_mask(sizes: list[int]) -> Annotated[Tensor, "N largest"]:
@@ -293,9 +308,9 @@ class Learner(nn.Module):
         floats = capacity * (width + 2 * N) + N * (
             10 * hidden * (width + 2 * hidden) + args.batch_size * (8 * width + (2 * N + 8) * hidden)
         )
-        runlog.require_memory(
-            4 * S * (floats + 4 * args.eval_episodes * 26 * width), "Lower --num-seeds, --buffer-size or the number of agents."
-        )
+        span = (2 * args.window + 1) * imputing  # the imputer's windows, and its networks
+        floats += 4 * (args.eval_episodes * 26 + 2 * rollout) * width + span * width * (8 * rollout + 2048 + span * N)
+        runlog.require_memory(4 * S * floats, "Lower --num-seeds, --num-envs, --buffer-size or the number of agents.")
         self.agents = Agents(args, env.obs_sizes, env.action_sizes, env.discrete)
         self.replay = Replay(S, capacity, N, O, A)
 
@@ -305,13 +320,7 @@ class Learner(nn.Module):
         self.owner = torch.cat([torch.arange(N).repeat_interleave(n) for n in (O, A, 1)])[used]  # (C,) whose column
         self.field = torch.arange(3).repeat_interleave(torch.tensor([N * O, N * A, N]))[used]  # (C,) 0 o, 1 a, 2 r
         self.at_risk = torch.tensor([self.link.loses(part) for part in ("observation", "action", "reward")])[self.field]
-        self.imputer: Any = None
-        if imputing and args.imputer == "gain":
-            self.imputer = gain.GAIN(S, self.owner, args.window, args.imputer_steps)
-        elif imputing:
-            import imputers
-
-            self.imputer = imputers.make(args.imputer, S, self.owner, args.window, args.imputer_steps)
+        self.imputer: Any = make_imputer(args, self.owner) if imputing else None
 
         self.pretrain_left = nn.Buffer(torch.tensor(self.pretrain_episodes))
         self.pretrain_steps = nn.Buffer(torch.zeros(S, dtype=torch.long))
@@ -338,12 +347,14 @@ class Learner(nn.Module):
         S, width = self.args.num_seeds, sum(self.replay.widths[:3])
         usable = self.link.usable(arrived, acted, self.args.update_rule).reshape(S, -1, acted.shape[2])
         rows = torch.zeros(*usable.shape[:2], width).index_copy_(2, self.columns, completed.flatten(1, 2))
+        # Where episodes vary in length, one seed spends its budget before another. From then on it takes in nothing.
+        going = ((self.steps < self.args.total_timesteps) | (self.pretrain_left > 0))[:, None, None]
         if self.agents.moments is not None:  # from observations that arrived, and no others
             seen = torch.full_like(rows, torch.nan).index_copy_(2, self.columns, table.where(exists, torch.nan).flatten(1, 2))
-            self.agents.moments.learn(seen[..., : self.replay.widths[0]])
+            self.agents.moments.learn(seen[..., : self.replay.widths[0]].where(going, torch.nan))
         rows = torch.cat([rows, live.reshape(usable.shape)], 2)
-        self.replay.add(rows.transpose(0, 1), exists.any(3).flatten(1).T, usable.transpose(0, 1))
-        self.steps += acted.any(2).reshape(S, -1).sum(1)
+        self.replay.add(rows.transpose(0, 1), (exists.any(3) & going).flatten(1).T, (usable & going).transpose(0, 1))
+        self.steps += acted.any(2).reshape(S, -1).sum(1) * going.flatten()
         return completed, usable
 
     def learn(self) -> None:
@@ -373,8 +384,13 @@ def load_opponents(args: Args) -> list[Agents]:
     """The fixed predators and the fixed prey of --against. Seed k of ours meets seed k of theirs."""
     if args.against and (args.env_id != "tag" or len(args.against) > 2):
         raise runlog.UserError("--against takes one or two run folders, and is for --env-id tag.")
-    opponents = [load_agents(run_dir) for run_dir in args.against]
-    for run_dir, theirs in zip(args.against, opponents, strict=True):
+    opponents = []
+    for run_dir in args.against:
+        saved = runlog.load_checkpoint(run_dir)
+        opponents.append(theirs := load_agents(run_dir, saved))
+        progress = saved["state"]["learner"]
+        if progress["pretrain_left"] > 0 or progress["steps"].min() < theirs.args.total_timesteps:
+            raise runlog.UserError(f"The opponents in {run_dir} have not finished training. Finish that run with --resume.")
         for name in "env_id", "num_predators", "num_seeds":
             if (value := getattr(theirs.args, name)) != getattr(args, name):
                 raise runlog.UserError(
@@ -390,7 +406,8 @@ def evaluate(agents: Agents, opponents: list[Agents], episodes: int, seed: int) 
 
     def returns(policy: envs.Policy) -> Annotated[Tensor, "S N"]:
         with runlog.seeded(seed):
-            return play(policy).rewards.sum(1).unflatten(0, (args.num_seeds, -1)).mean(1)
+            means = play(policy).rewards.sum(1).unflatten(0, (args.num_seeds, -1)).mean(1)
+        return means.where(means.isfinite().all(1, keepdim=True), torch.nan)  # a NaN prey is never caught, but 0 is no score
 
     def random(obs: Tensor) -> Tensor:
         draws = 2 * torch.rand(1, *agents.action_used.shape, obs.shape[2]) - 1  # uniform once squashed
@@ -432,6 +449,7 @@ def check(args: Args) -> None:
         args, "seed pretrain_episodes window learning_starts exploration_noise logit_penalty", "0 or more", lambda x: x >= 0
     )
     runlog.require(args, "gamma tau", "between 0 and 1", lambda x: 0 <= x <= 1)
+    runlog.require_memory(max(args.num_pairs, args.num_predators) ** 3, "Lower the number of agents.")  # critics grow as N^3
     external = args.env_id not in ("speaker_listener", "tag")
     for name, applies in (
         ("num_pairs", args.env_id == "speaker_listener"),
@@ -451,6 +469,8 @@ def train(args: Args) -> dict[str, Any]:
         env, play = make_env(args, S * args.num_envs)
         learner, opponents = Learner(args, env), load_opponents(args)
     agents, replay, imputer = learner.agents, learner.replay, learner.imputer
+    if learner.share.min() <= 0:
+        raise runlog.UserError("At this rate of loss no step is usable. Lower --p-missing or raise --burst-length.")
     if (first_update := max(args.learning_starts, 1) / learner.share.min().item()) > args.total_timesteps:
         raise runlog.UserError(
             f"--total-timesteps {args.total_timesteps} is too few for a single update: {learner.share.min():.2%} of steps are "
@@ -476,7 +496,8 @@ def train(args: Args) -> dict[str, Any]:
     graphs = args.cuda_graphs and torch.get_default_device().type == "cuda"
     fixed_shapes = args.env_id in ("speaker_listener", "tag")
     stages = {"sampling": sample, "imputer_training": train_imputer, "imputing": impute}
-    stages = {name: stacked.capture(stage, graphs and fixed_shapes) for name, stage in stages.items()}
+    for name, stage in stages.items():
+        stages[name] = stacked.capture(stage, graphs and fixed_shapes and (imputer is not None or stage is not train_imputer))
     learn = stacked.capture(learner.learn, graphs)
 
     def metrics() -> dict[str, Tensor]:
@@ -513,7 +534,7 @@ def train(args: Args) -> dict[str, Any]:
                     learn()
             step = int(learner.steps.min())
             finite = learner.losses.view(2, S, -1).isfinite().all((0, 2))
-            if step // args.eval_every > before // args.eval_every:
+            if step // args.eval_every > before // args.eval_every or (step >= args.total_timesteps and not pretraining):
                 with run.timed("evaluating"):
                     run.log(step, metrics(), "pretrain" if pretraining else "train")
             if pretraining:
