@@ -170,16 +170,16 @@ class Attention(nn.Module):
         self.w2 = nn.Linear(heads * width, width, bias=False)  # the heads' W2, side by side
         self.w4, self.w5 = nn.Linear(width, heads * width, bias=False), nn.Linear(1, heads * width, bias=False)
 
-    def forward(self, x_i: Annotated[Tensor, "... C"], x_j: Annotated[Tensor, "K ... C"], view: View) -> Tensor:
-        H, C = self.heads, x_i.shape[-1]
+    def forward(self, x_i: Annotated[Tensor, "M C"], x_j: Annotated[Tensor, "K M C"], e: Tensor, sensed: Tensor) -> Tensor:
+        """M counts every agent at every step. The distances e and the mask `sensed` are (K, M, 1)."""
+        H, (M, C) = self.heads, x_i.shape
         # q . (W4 x_j) = (W4' q) . x_j and sum alpha W2 x_j = W2 sum alpha x_j, so no matrix is applied once per edge.
-        q = self.w3(x_i).view(-1, H, C).transpose(0, 1) / math.sqrt(C)  # (H, M, C) for M = every agent at every step
-        x_j, e, sensed = (x.flatten(1, -2) for x in (x_j, view.distance, view.sensed))  # (K, M, C or 1)
+        q = self.w3(x_i).view(M, H, C).transpose(0, 1) / math.sqrt(C)  # (H, M, C)
         pull, pull_of_e = q @ self.w4.weight.view(H, C, C), q @ self.w5.weight.view(H, C, 1)
         scores = (pull[:, None] * x_j).sum(3, keepdim=True) + pull_of_e[:, None] * e  # (H, K, M, 1)
         # -1e9 and not -inf: an agent that senses nothing would get a softmax of NaN, and ruin the shared weights.
         alpha = scores.masked_fill(~sensed, -1e9).softmax(1) * sensed
-        gathered = (alpha * x_j).sum(1).transpose(0, 1).reshape(*x_i.shape[:-1], H * C)
+        gathered = (alpha * x_j).sum(1).transpose(0, 1).reshape(M, H * C)
         return self.w1(x_i) + self.w2(gathered) / H
 
 
@@ -198,14 +198,15 @@ class Graph(nn.Module):
         # A neighbour's type is one-hot, so looking up its embedding folds into the first matrix.
         weight = self.first.get_parameter("weight")
         weight = torch.cat([weight[:, :-2], weight[:, -2:] @ self.types.weight.T], 1)
-        seen = self.rest(F.linear(view.nodes, weight, self.first.get_parameter("bias")))  # (K, ..., N, C)
-        x = self.layers[0](self.embed_own(view.own), seen, view).relu()
+        nodes, e, sensed, sender = (x.flatten(1, -2) for x in view[1:])  # (K, M, ...)
+        seen = self.rest(F.linear(nodes.flatten(0, 1), weight, self.first.get_parameter("bias")))
+        seen = seen.unflatten(0, nodes.shape[:2])  # (K, M, C)
+        x = self.layers[0](self.embed_own(view.own.flatten(0, -2)), seen, e, sensed).relu_()
         for layer in self.layers[1:]:  # a neighbour that is an agent now adds its own node; a goal or obstacle has none
-            N, from_agent = x.shape[-2], view.nodes[..., -3:-2]
-            first_of_world = N * torch.arange(x.shape[:-2].numel()).view(*x.shape[:-2], 1, 1)
-            messages = x.flatten(0, -2).index_select(0, (first_of_world + view.sender.clamp(max=N - 1)).flatten())
-            x = layer(x, seen.addcmul(messages.view_as(seen), from_agent), view).relu()
-        return x
+            N, from_agent = view.own.shape[-2], nodes[..., -3:-2]
+            rows = torch.arange(len(x)) // N * N + sender[..., 0].clamp(max=N - 1)  # (K, M): the sender's row of x
+            x = layer(x, seen.addcmul(x.index_select(0, rows.flatten()).view_as(seen), from_agent), e, sensed).relu_()
+        return x.unflatten(0, view.own.shape[:-1])
 
 
 class Network(nn.Module):
@@ -216,7 +217,9 @@ class Network(nn.Module):
         self.args, self.critic = args, critic
         self.graph = Graph(args, example.own.shape[-1], example.nodes.shape[-1]) if args.information == "graph" else None
         size = self.inputs(example).shape[-1]
-        self.trunk = nn.Sequential(nn.LayerNorm(size) if args.layer_norm else nn.Identity(), *stages(args, size, args.hidden_size))
+        self.trunk = nn.Sequential(
+            nn.LayerNorm(size) if args.layer_norm else nn.Identity(), *stages(args, size, args.hidden_size)
+        )
         self.gru = nn.GRU(args.hidden_size, args.hidden_size) if args.gru else None
         self.norm = nn.LayerNorm(args.hidden_size) if args.gru and args.layer_norm else nn.Identity()
         self.head = nn.Linear(args.hidden_size, 1 if critic else len(envs.MOVES))
@@ -237,12 +240,13 @@ class Network(nn.Module):
         return pooled if team else torch.cat([view.own, node, pooled.expand_as(node)], -1)
 
     def forward(self, view: View, memory: Tensor | None = None) -> tuple[Annotated[Tensor, "T E Nor1 outputs"], Tensor | None]:
-        """Without `memory`, time starts at an episode's first step, so no state ever crosses from one to the next."""
-        x = self.trunk(self.inputs(view))
+        """Without `memory`, time starts at an episode's first step: no state crosses from one episode to the next."""
+        inputs = self.inputs(view)
+        x = self.trunk(inputs.flatten(0, 2))  # 2-D: on a view of more axes, an in-place ReLU costs two copies
         if self.gru is not None:
-            out, memory = self.gru(x.flatten(1, 2), memory)
-            x = self.norm(out.view_as(x))
-        return self.head(x), memory
+            out, memory = self.gru(x.unflatten(0, (len(inputs), -1)), memory)
+            x = self.norm(out.flatten(0, 1))
+        return self.head(x).unflatten(0, inputs.shape[:3]), memory
 
 
 def act(actor: Network, view: View, memory: Tensor | None, explore: bool) -> tuple[Annotated[Tensor, "E N 1"], Tensor | None]:
@@ -276,7 +280,7 @@ def rollout(env: envs.Navigation, actor: Network, start: envs.Scene) -> Rollout:
 
 
 def gae(rewards: Tensor, values: Annotated[Tensor, "T+1 ..."], known: Tensor, gamma: float, lam: float) -> Tensor:
-    """A_t = delta_t + gamma lambda A_{t+1}, where delta_t = r_t + gamma V_{t+1} - V_t. The sum stops where delta is unknown."""
+    """A_t = delta_t + gamma lambda A_{t+1}, where delta_t = r_t + gamma V_{t+1} - V_t. The sum stops at an unknown delta."""
     advantages = (rewards + gamma * values[1:] - values[:-1]) * known
     for t in reversed(range(len(rewards) - 1)):
         advantages[t].addcmul_(advantages[t + 1], known[t], value=gamma * lam)
@@ -332,7 +336,9 @@ class Learner(nn.Module):
         self.actor, self.critic = Network(args, example, critic=False), Network(args, example, critic=True)
         self.moments = stacked.Moments(1, 1)
         self.learning_rate = torch.tensor(args.learning_rate)  # a tensor, so that a CUDA graph sees it change
-        self.adam = torch.optim.Adam(self.parameters(), self.learning_rate, eps=1e-5, fused=True, capturable=example.own.is_cuda)
+        self.adam = torch.optim.Adam(
+            self.parameters(), self.learning_rate, eps=1e-5, fused=True, capturable=example.own.is_cuda
+        )
         self.imputer: Any = None
         if self.link.lossy and args.imputer != "none" and args.update_rule != "drop":
             import imputers
@@ -392,7 +398,7 @@ class Learner(nn.Module):
             values[-1] = 0
         advantages = gae(rewards, values, known.float(), args.gamma, args.gae_lambda)
         returns = advantages + values[:-1]
-        self.moments.learn(returns.where(critic_weight, torch.nan).view(1, -1, 1), decay=0.99)
+        self.moments.learn(returns.where(critic_weight, torch.nan).reshape(1, -1, 1), decay=0.99)
         mean, deviation = self.moments()
         advantages = advantages - average(advantages, usable)
         advantages = advantages / (average(advantages.square(), usable).sqrt() + 1e-5)
@@ -417,20 +423,24 @@ class Learner(nn.Module):
 
 
 @torch.no_grad()
-def evaluate(actor: Network, args: Args, episodes: int, seed: int, script: bool = False) -> dict[str, Tensor]:
-    """The official metrics under the likeliest action, on fresh episodes of the world and senses that `args` describes."""
+def evaluate(actor: Network | None, args: Args, episodes: int, seed: int, watch: Any = lambda env: None) -> dict[str, Tensor]:
+    """The official metrics under the likeliest action, on fresh episodes of the world and senses that `args` describes.
+
+    With no actor, the yardstick script plays. `watch` is called after each step, to draw it.
+    """
     parts, at_once = [], max(1, 4096 // args.num_agents)  # memory stays flat however many episodes are asked for
     with runlog.seeded(seed):
         for done in range(0, episodes, at_once):
             env, memory = make_env(args, min(at_once, episodes - done)), None
-            scene = env.reset()
+            env.reset()
             for _ in range(envs.EPISODE_LENGTH):
-                if script:
-                    scene, _ = env.step(env.script())
-                    continue
-                view, moves = sensing.sense(scene, args)
-                action, memory = act(actor, view, memory, explore=False)
-                scene, _ = env.step(moves.gather(2, action)[..., 0].T)
+                if actor is None:
+                    env.step(env.script())
+                else:
+                    view, moves = sensing.sense(env.scene, args)
+                    action, memory = act(actor, view, memory, explore=False)
+                    env.step(moves.gather(2, action)[..., 0].T)
+                watch(env)
             parts.append(env.metrics())
     return {name: torch.cat([part[name] for part in parts]).mean() for name in parts[0]}
 
@@ -462,10 +472,14 @@ def check(args: Args) -> None:
     runlog.require(args, "max_neighbours", f"from 1 to {envs.CANDIDATES - 1}", lambda x: 0 < x < envs.CANDIDATES)
     runlog.require(args, "num_minibatches", f"at most --num-envs, {args.num_envs}", lambda x: x <= args.num_envs)
     per_rollout = args.num_envs * envs.EPISODE_LENGTH
-    runlog.require(args, "total_timesteps", f"at least {per_rollout}, the steps of a single update", lambda x: x >= per_rollout)
+    runlog.require(
+        args, "total_timesteps", f"at least {per_rollout}, the steps of a single update", lambda x: x >= per_rollout
+    )
     entities = 2 * args.num_agents + args.num_obstacles
     if args.information == "global" and entities > 2 * envs.CANDIDATES:
-        raise runlog.UserError(f"--information global reads at most {2 * envs.CANDIDATES} entities, not {entities}. Use graph.")
+        raise runlog.UserError(
+            f"--information global reads at most {2 * envs.CANDIDATES} entities, not {entities}. Use graph."
+        )
     if args.imputer == "none" and args.update_rule == "all":
         raise runlog.UserError("--update-rule all learns from lost steps too, so it needs an --imputer to fill them.")
     if args.cuda_graphs and (args.env_id != "target" or entities > 2 * envs.CANDIDATES):
@@ -500,7 +514,7 @@ def train(args: Args) -> dict[str, Any]:
     updaters = [stacked.capture(partial(lambda k: learners[k].learn(now["rollout"]), k), graphs) for k in seeds]
 
     def scores(episodes: int, purpose: str, script: bool = False) -> dict[str, Tensor]:
-        rows = [evaluate(learners[k].actor, args, episodes, stream(args, k, purpose), script) for k in seeds]
+        rows = [evaluate(None if script else learners[k].actor, args, episodes, stream(args, k, purpose)) for k in seeds]
         return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
 
     def state() -> dict[str, Any]:
@@ -521,7 +535,9 @@ def train(args: Args) -> dict[str, Any]:
                         fixed.copy_(fresh)
                     samplers[k]()
                 with run.timed("learning"):
-                    learners[k].adam.param_groups[0]["lr"].fill_(args.learning_rate * (1 - args.anneal_lr * iteration / iterations))
+                    learners[k].adam.param_groups[0]["lr"].fill_(
+                        args.learning_rate * (1 - args.anneal_lr * iteration / iterations)
+                    )
                     updaters[k]()
             iteration += 1
             step, stats = iteration * per_rollout, torch.stack([learner.stats for learner in learners], 1)
@@ -529,13 +545,19 @@ def train(args: Args) -> dict[str, Any]:
                 with run.timed("evaluating"):
                     names = "losses/policy_loss", "losses/value_loss", "losses/entropy", "charts/usable_share"
                     row = {"charts/episodic_return": training_return} | dict(zip(names, stats, strict=False))
-                    row["charts/SPS"] = torch.full_like(stats[0], step * len(seeds) / (run.seconds["sampling"] + run.seconds["learning"]))
+                    row["charts/SPS"] = torch.full_like(
+                        stats[0], step * len(seeds) / (run.seconds["sampling"] + run.seconds["learning"])
+                    )
                     if learners[0].imputer is not None:
                         row["charts/imputation_rmse"] = stats[4]
                     run.log(step, row | {f"eval/{k}": x for k, x in scores(math.ceil(args.eval_episodes / 5), "log").items()})
             run.tick(step, stats.isfinite().all(0))
 
         run.save()
+        if any(learner.moments.sums[0] == 0 for learner in learners):
+            raise runlog.UserError(
+                "Not a single step was usable, so nothing was learnt. Lose fewer records, or use an --imputer."
+            )
         final, script = scores(args.eval_episodes, "score"), scores(args.eval_episodes, "score", script=True)
         if learners[0].imputer is not None:
             final["imputation_rmse"] = torch.stack([learner.stats[4] for learner in learners])

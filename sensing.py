@@ -66,7 +66,9 @@ def claim(scene: envs.Scene, args: Any, team_size: int) -> tuple[Annotated[Tenso
         places, known = envs.pick(scene.landmarks, index), distance < radius
         known[:, :1] = True  # the nearest goal is part of the local observation
     else:  # any turn of Formation's polygon is right, so agents that all use one fixed turn need not agree on it
-        places = envs.slots(args.env_id, scene.landmarks, team_size, args.arena_size, math.pi / team_size).expand(N, -1, -1, -1)
+        places = envs.slots(args.env_id, scene.landmarks, team_size, args.arena_size, math.pi / team_size).expand(
+            N, -1, -1, -1
+        )
         known = torch.ones_like(places[:, :, 0], dtype=torch.bool)
     # Squared distances favour paths that do not cross. An unsensed agent, or an unknown place, costs the same in
     # every pairing, so it cannot sway the result.
@@ -96,10 +98,16 @@ def near_field(offset: Tensor, velocity: Tensor, looks: tuple[tuple[float, float
 def paper_features(scene: envs.Scene, args: Any, offset: Tensor, index: Tensor) -> tuple[Tensor, list[Tensor]]:
     """Own: v, p, goal - p. Node j: v_j - v_i, p_j - p_i, goal_j - p_i; a thing with no goal of its own is its goal."""
     to_goal = of_agents(scene.landmarks[: len(scene.pos)] - scene.pos, index) if args.env_id == "target" else 0
-    return envs.local_observation(scene, args.env_id), [of_agents(scene.vel, index) - scene.vel[:, None], offset, offset + to_goal]
+    return envs.local_observation(scene, args.env_id), [
+        of_agents(scene.vel, index) - scene.vel[:, None],
+        offset,
+        offset + to_goal,
+    ]
 
 
-def tuned_features(scene: envs.Scene, args: Any, offset: Tensor, index: Tensor, team_size: int) -> tuple[Tensor, list[Tensor], Tensor]:
+def tuned_features(
+    scene: envs.Scene, args: Any, offset: Tensor, index: Tensor, team_size: int
+) -> tuple[Tensor, list[Tensor], Tensor]:
     """Also returns each agent's frame: the turn or mirror image of the world that puts its goal in the first octant.
 
     The physics and the five moves look the same in all eight frames, so one lesson then serves eight situations.

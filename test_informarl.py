@@ -1,0 +1,465 @@
+"""InforMARL's mathematics, what its agents may know, and play.py."""
+
+import dataclasses
+import itertools
+import json
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import envs
+import ia_marl
+import informarl
+import play
+import runlog
+import sensing
+from informarl import Args, PaperArgs
+
+RECIPES = pytest.mark.parametrize("recipe", [Args, PaperArgs], ids=["tuned", "paper"])
+TINY = {"num_envs": 4, "num_minibatches": 2, "update_epochs": 1, "total_timesteps": 200, "eval_episodes": 5, "eval_every": 100}
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def scene(agents, landmarks, obstacles=(), velocities=None):
+    pos, marks, things = (torch.tensor(x, dtype=torch.float32).view(-1, 2, 1) for x in (agents, landmarks, obstacles))
+    return envs.Scene(pos, torch.zeros_like(pos) if velocities is None else torch.tensor(velocities)[..., None], marks, things)
+
+
+def moving(args, batch):
+    start = informarl.make_env(args, batch).reset()
+    return start._replace(vel=torch.randn_like(start.vel))
+
+
+def random_actor(args):
+    actor = informarl.Learner(args).actor
+    torch.nn.init.normal_(actor.head.weight)  # a fresh head is too flat to show a difference
+    return actor
+
+
+def logits(actor, world):
+    """(B, N, 5), numbered as the simulator numbers its actions."""
+    view, moves = sensing.sense(world, actor.args)
+    own_numbering = actor(sensing.View(*(x.unsqueeze(-4) for x in view)))[0][0]
+    return torch.zeros_like(own_numbering).scatter(2, moves, own_numbering)
+
+
+def test_attention_is_the_slides_equation():
+    C, H, K, M = 4, 3, 5, 6
+    layer = informarl.Attention(C, H)
+    x_i, x_j, e, sensed = torch.randn(M, C), 3 * torch.randn(K, M, C), torch.rand(K, M, 1), torch.rand(K, M, 1) < 0.6
+    sensed[:, 0] = False
+    expected = []
+    for i in range(M):
+        total, near = layer.w1(x_i[i]), [j for j in range(K) if sensed[j, i]]
+        for h in range(H):
+            of = slice(h * C, (h + 1) * C)
+            query = layer.w3(x_i[i])[of]
+            weights = [(query @ (layer.w4(x_j[j, i]) + layer.w5(e[j, i]))[of] / math.sqrt(C)).exp() for j in near]
+            for j, weight in zip(near, weights, strict=True):
+                total = total + weight / sum(weights) * (layer.w2.weight[:, of] @ x_j[j, i]) / H
+        expected.append(total)
+    torch.testing.assert_close(layer(x_i, x_j, e, sensed), torch.stack(expected))
+
+
+def test_a_neighbours_type_enters_through_its_embedding():
+    args = PaperArgs()
+    graph, view = random_actor(args).graph, sensing.sense(moving(args, 2), args)[0]
+    seen = []
+    graph.layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1]))
+    graph(view)
+    by_lookup = graph.rest(graph.first(torch.cat([view.nodes[..., :6], graph.types(view.nodes[..., 6:].argmax(-1))], -1)))
+    torch.testing.assert_close(seen[0][view.sensed.flatten(1)], by_lookup[view.sensed[..., 0]])
+
+
+def test_edges_are_the_entities_within_the_radius():
+    args = PaperArgs(num_agents=5, radius=0.7)
+    world = moving(args, 20)
+    view, entities = sensing.sense(world, args)[0], torch.cat([world.pos, world.obstacles, world.landmarks])
+    for b, i in itertools.product(range(20), range(5)):
+        near = {j for j in range(13) if j != i and math.dist(entities[j, :, b], entities[i, :, b]) < 0.7}
+        assert set(view.sender[:, b, i][view.sensed[:, b, i]].tolist()) == near
+
+
+def test_paper_features_are_the_official_ones():
+    path = Path(__file__).parent.parent / "shared/data/target-reference.json"
+    if not path.exists():
+        pytest.skip("the recorded official episodes are not in ../shared/data")
+    for episode in json.loads(path.read_text())["episodes"]:
+        first, last, N, M = episode["initial"], episode["steps"][-1], episode["num_agents"], episode["num_obstacles"]
+        world = scene(last["positions"], first["goals"], first["obstacles"], last["velocities"])
+        view = sensing.sense(world, PaperArgs(radius=9, max_neighbours=31))[0]
+        official = torch.tensor(episode["final"]["node_features_agent0"])  # agents, goals, obstacles
+        expected = torch.cat([official[:N], official[2 * N : 2 * N + M], official[N : 2 * N]])[view.sender[:, 0, 0, 0]]
+        torch.testing.assert_close(view.nodes[:, 0, 0, :6], expected[:, :6], atol=1e-5, rtol=0)
+        assert view.nodes[:, 0, 0, 6:].argmax(1).tolist() == expected[:, 6].tolist()
+        torch.testing.assert_close(view.own[0], torch.tensor(last["local_obs"]), atol=1e-5, rtol=0)
+
+
+@RECIPES
+@pytest.mark.parametrize("layers", [1, 2, 3])
+def test_messages_travel_one_agent_further_with_each_layer_and_never_through_things(recipe, layers):
+    actor = random_actor(recipe(num_layers=layers))
+
+    def first_agent(agents, obstacles):
+        return logits(actor, scene(agents, [[0, 0.1]] + [[9, 9]] * (len(agents) - 1), obstacles))[0, 0]
+
+    for hops in 1, 2, 3:  # a chain of agents 0.8 apart, with an obstacle that only the last one senses
+        chain = [[0.8 * k, 0] for k in range(hops)]
+        one, other = (first_agent(chain, [[0.8 * hops, y]]) for y in (0, 0.3))
+        assert torch.equal(one, other) == (hops > layers)
+    assert torch.equal(*(first_agent([[0, 0], [1.6, y]], [[0.8, 0]]) for y in (0, 0.3)))  # across an obstacle
+    assert torch.equal(*(first_agent([[0, 0], [0, y]], []) for y in (1.05, 1.08)))  # across its own goal
+
+
+@RECIPES
+@pytest.mark.parametrize("task", envs.TASKS)
+def test_what_an_agent_cannot_sense_does_not_reach_it(recipe, task):
+    """The reward's assignment does change here, so an observation that held it would fail."""
+    args = recipe(env_id=task, num_agents=5, num_layers=1, radius=0.6)
+    actor, env = random_actor(args), informarl.make_env(args, 200)
+    world, assigned = env.reset(), env.assigned[0].clone()
+
+    def displaced(points, keep=0.0):  # all that lies out of agent 0's range goes to its opposite side, and further
+        offset = points - world.pos[:1]
+        return torch.where(
+            (envs.length(offset) > torch.as_tensor(keep).clamp(min=0.6))[:, None], world.pos[:1] - 1.1 * offset, points
+        )
+
+    nearest_goal = envs.length(world.landmarks - world.pos[:1]).amin(0)
+    goals = displaced(world.landmarks, nearest_goal) if task == "coverage" else world.landmarks
+    other = env.place(displaced(world.pos), goals, displaced(world.obstacles))
+    assert task == "target" or (env.assigned[0] != assigned).any()
+    torch.testing.assert_close(logits(actor, other)[:, 0], logits(actor, world)[:, 0])
+
+
+def test_a_claim_is_the_agents_share_of_the_best_assignment_that_it_can_see():
+    args = Args(env_id="coverage", num_agents=4, radius=0.9)
+    world = moving(args, 30)
+    place, searching = sensing.claim(world, args, 4)
+    for b, i in itertools.product(range(30), range(4)):
+        me, agents, goals = world.pos[i, :, b].tolist(), world.pos[..., b].tolist(), world.landmarks[..., b].tolist()
+        team = [me] + [p for p in agents if 0 < math.dist(p, me) < 0.9]
+        known = [g for g in goals if math.dist(g, me) < 0.9] or [min(goals, key=lambda g: math.dist(g, me))]
+        options = itertools.permutations(known + [None] * (len(team) - len(known)), len(team))
+        best = min(options, key=lambda o: sum(math.dist(p, g) ** 2 for p, g in zip(team, o, strict=True) if g))
+        assert bool(searching[i, b]) == (best[0] is None)
+        assert best[0] is None or place[i, :, b].tolist() == best[0]
+    assert searching.any()
+
+
+@RECIPES
+@pytest.mark.parametrize("task", envs.TASKS)
+def test_reordering_entities_changes_nothing(recipe, task):
+    args = recipe(env_id=task, num_agents=6)
+    learner, world, order = informarl.Learner(args), moving(args, 8), torch.randperm(6)
+    torch.nn.init.normal_(learner.actor.head.weight)
+    landmarks = world.landmarks[order] if task == "target" else world.landmarks.flip(0) if task == "coverage" else world.landmarks
+    shuffled = envs.Scene(world.pos[order], world.vel[order], landmarks, world.obstacles.flip(0))
+    torch.testing.assert_close(logits(learner.actor, shuffled), logits(learner.actor, world)[:, order], atol=1e-4, rtol=1e-4)
+    views = (sensing.View(*(x.unsqueeze(-4) for x in sensing.sense(w, args)[0])) for w in (world, shuffled))
+    torch.testing.assert_close(*(learner.critic(view)[0].mean(2) for view in views), atol=1e-4, rtol=1e-4)
+
+
+def test_in_a_turned_or_mirrored_world_the_tuned_policy_turns_its_move_too():
+    args = Args(num_agents=4)
+    actor, world, moves = random_actor(args), moving(args, 16), torch.tensor(envs.MOVES).float()
+    chosen = moves[logits(actor, world).argmax(2)]
+    for x, y, swap in itertools.product((1.0, -1.0), (1.0, -1.0), (False, True)):
+        matrix = torch.tensor([[0, x], [y, 0]] if swap else [[x, 0], [0, y]])
+        turned = envs.Scene(*(matrix @ part for part in world))
+        assert torch.equal(moves[logits(actor, turned).argmax(2)], chosen @ matrix.T)
+    assert len(chosen.flatten(0, 1).unique(dim=0)) > 2
+
+
+@RECIPES
+@pytest.mark.parametrize("agents", [[[0, 0]], [[0, 0], [5, 5]], [[0, 0], [0, 0]]], ids=["only", "alone", "one spot"])
+def test_outputs_and_gradients_stay_finite(recipe, agents):
+    actor = random_actor(recipe())
+    out = logits(actor, scene(agents, [[0, 0] if len(agents) == 1 else [3, 3]] * len(agents)))
+    out.square().sum().backward()
+    assert out.isfinite().all() and all(p.grad.isfinite().all() for p in actor.parameters())
+
+
+def test_the_local_control_ignores_everyone_and_the_global_one_sees_all():
+    far, near = ([[0, 0], [x, 0], [0, 0.5]] for x in (3, 0.4))
+    goals, obstacles = [[1, 1]] * 3, [[0.2, 0.2], [0.7, 0], [0, -0.8]]
+    for information, differs in ("local", [False, False]), ("neighbourhood", [False, True]), ("global", [True, True]):
+        actor = random_actor(Args(information=information))
+        outputs = [logits(actor, scene(agents, goals, obstacles))[0, 0] for agents in (far, [[0, 0], [2, 0], [0, 0.5]], near)]
+        assert [not torch.equal(outputs[0], x) for x in outputs[1:]] == differs
+
+
+def test_work_per_agent_is_flat_in_a_crowd():
+    class Count(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            out = op(*args, **(kwargs or {}))
+            self.elements += out.numel() if isinstance(out, torch.Tensor) else 0
+            return out
+
+    actor, per_agent = random_actor(Args()), []
+    for N in 100, 1000:
+        with Count() as count:
+            informarl.evaluate(actor, Args(num_agents=N, num_obstacles=N * 3 // 10, arena_size=math.sqrt(N / 10)), 1, 0)
+        per_agent.append(count.elements / N)
+    assert per_agent[1] < 1.2 * per_agent[0]
+
+
+@RECIPES
+def test_advantages_match_a_hand_calculation_whatever_the_scale_of_returns(recipe):
+    args = recipe(num_envs=3, gae_lambda=1.0)
+    learner, env = informarl.Learner(args), informarl.make_env(args, 3)
+    learner.moments.learn(torch.tensor([[[460.0], [540.0]]]))  # mean 500, deviation 40
+    played = informarl.rollout(env, learner.actor, env.reset())
+    values = 500 + 40 * learner.critic(played.view)[0].detach()
+    rewards = played.rewards.sum(2, keepdim=True) if recipe is PaperArgs else played.rewards
+    future = 0 if recipe is PaperArgs else values[25]  # the paper's recipe alone treats the time limit as an ending
+    returns = torch.stack(
+        [sum(args.gamma ** (u - t) * rewards[u] for u in range(t, 25)) + args.gamma ** (25 - t) * future for t in range(25)]
+    )
+    _, batch = learner.prepare(played)
+    mean, deviation = learner.moments()
+    torch.testing.assert_close(batch.returns * deviation + mean, returns, atol=1e-2, rtol=1e-4)
+    advantages = returns - values[:25]
+    torch.testing.assert_close(
+        batch.advantages, (advantages - advantages.mean()) / advantages.std(correction=0), atol=1e-3, rtol=0
+    )
+
+
+def test_advantages_stop_at_a_hole():
+    rewards, values, known = torch.tensor([1.0, 2, 99, 4]), torch.tensor([1.0, 2, 3, 4, 5]), torch.tensor([1.0, 1, 0, 1])
+    deltas = [1 + 0.5 * 2 - 1, 2 + 0.5 * 3 - 2, 0, 4 + 0.5 * 5 - 4]
+    assert informarl.gae(rewards, values, known, 0.5, 0.5).tolist() == [deltas[0] + 0.25 * deltas[1], *deltas[1:]]
+
+
+def test_the_learner_replays_the_memory_that_the_agents_had():
+    args = PaperArgs()
+    actor, env = random_actor(args), informarl.make_env(args, 2)
+    view, memory, stepwise = informarl.rollout(env, actor, env.reset()).view, None, []
+    for t in range(26):
+        out, memory = actor(sensing.View(*(x.narrow(-4, t, 1) for x in view)), memory)
+        stepwise.append(out)
+    torch.testing.assert_close(actor(view)[0], torch.cat(stepwise), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        actor(sensing.View(*(x.narrow(-3, 1, 1) for x in view)))[0], actor(view)[0][:, 1:], atol=1e-4, rtol=0
+    )
+
+
+def test_ppo_losses_match_torch_distributions():
+    args = PaperArgs(num_envs=2)
+    learner, env = informarl.Learner(args), informarl.make_env(args, 2)
+    view, batch = learner.prepare(informarl.rollout(env, learner.actor, env.reset()))
+    for net in learner.actor, learner.critic:
+        torch.nn.init.normal_(net.head.weight, std=0.1)
+    policy = torch.distributions.Categorical(logits=learner.actor(view)[0])
+    ratio, advantage = (policy.log_prob(batch.actions[..., 0]) - batch.log_probs[..., 0]).exp(), batch.advantages[..., 0]
+    gain = advantage * torch.where(advantage > 0, ratio.clamp(max=1.2), ratio.clamp(min=0.8))
+    torch.testing.assert_close(
+        informarl.actor_loss(learner.actor, view, batch)[0], -gain.mean() - 0.01 * policy.entropy().mean()
+    )
+    values = learner.critic(view)[0]
+    held = batch.values + (values - batch.values).clamp(-0.2, 0.2)
+    expected = 0.5 * torch.max((values - batch.returns) ** 2, (held - batch.returns) ** 2).mean()  # all errors are below 10
+    torch.testing.assert_close(informarl.critic_loss(learner.critic, view, batch), expected)
+
+
+@RECIPES
+@pytest.mark.parametrize(
+    "imputer, rule, part",
+    [("residual", "masked", "record"), ("gain", "all", "record"), ("none", "masked", "record"), ("none", "drop", "record")]
+    + [("interpolate", "masked", part) for part in ("observation", "action", "reward")],
+)
+def test_nothing_lost_reaches_the_learner(recipe, imputer, rule, part):
+    args = recipe(p_missing=0.3, imputer=imputer, update_rule=rule, lose=part, **TINY)
+    env = informarl.make_env(args, 4)
+    true = informarl.rollout(env, informarl.Learner(args).actor, env.reset())
+    arrived = envs.Link([0.3] * 3).arrivals((torch.arange(26) < 25)[:, None].expand(4, -1, 3))
+
+    def weights_after_changing(where):
+        own, nodes, distance, sensed, sender = true.view
+        where = where.transpose(0, 1)[..., None]
+        obs, action, reward = (where & (part in ("record", name)) for name in ("observation", "action", "reward"))
+        view = sensing.View(own + obs, nodes + obs, distance + obs, sensed ^ obs, sender * ~obs)
+        torch.manual_seed(1)
+        learner = informarl.Learner(args)
+        learner.link.arrivals = lambda _: arrived
+        learner.learn(informarl.Rollout(view, (true.actions + action[:25]) % 5, true.rewards + 9 * reward[:25]))
+        return torch.cat([x.flatten().double() for name, x in learner.state_dict().items() if name != "stats"]).nan_to_num()
+
+    unchanged = weights_after_changing(torch.zeros_like(arrived))
+    assert torch.equal(weights_after_changing(~arrived), unchanged)
+    assert not torch.equal(weights_after_changing(arrived), unchanged)
+
+
+@pytest.mark.parametrize(
+    "options, share",
+    [
+        ({"imputer": "mean"}, 0.7),
+        ({"imputer": "mean", "update_rule": "all"}, 1),
+        ({"imputer": "none"}, 0.7**2),
+        ({"imputer": "none", "reward": "team"}, 0.7**4),
+        ({"update_rule": "drop"}, 0.7**6),
+    ],
+)
+def test_each_rule_learns_from_its_share_of_steps(options, share):
+    args = Args(p_missing=0.3, num_envs=300, **options)
+    learner, env = informarl.Learner(args), informarl.make_env(args, 300)
+    _, _, usable = learner.receive(informarl.rollout(env, learner.actor, env.reset()))
+    assert usable[:24].float().mean() == pytest.approx(share, abs=0.02)
+
+
+def train(folder, recipe=Args, **options):
+    return informarl.train(recipe(run_dir=str(folder), **TINY | options))
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("target")
+    return folder, informarl.train(Args(run_dir=str(folder), total_timesteps=64_000, eval_episodes=200, eval_every=64_000))
+
+
+def played(folder, **flags):
+    return {name: x[0] for name, x in play.score(play.Args(str(folder), **flags)).items()}
+
+
+def test_a_short_run_beats_the_slides_transfers_and_needs_its_graph(trained):
+    folder, summary = trained
+    assert summary["eval"]["return"][0] > 63.21
+    seven, blind = (played(folder, num_agents=7, episodes=100, hide_neighbours=hide) for hide in (False, True))
+    assert seven["return"] > 61.16 and seven["collisions_per_agent"] < 0.75 * blind["collisions_per_agent"]
+
+
+@RECIPES
+@pytest.mark.parametrize(
+    "task, information", list(zip(envs.TASKS * 2, ["graph"] * 4 + ["global", "local", "neighbourhood", "global"], strict=True))
+)
+def test_every_task_and_control_trains_and_reloads(tmp_path, recipe, task, information):
+    summary = train(tmp_path, recipe, env_id=task, information=information, random_obstacles=True)
+    again = played(tmp_path, episodes=5, seed=informarl.stream(recipe(), 0, "score"))
+    assert again == {name: x[0] for name, x in summary["eval"].items()}
+
+
+def test_a_seed_of_a_run_is_the_run_of_that_seed(tmp_path):
+    train(tmp_path / "both", seed=3, num_seeds=2)
+    train(tmp_path / "second", seed=4)
+    both, second = (runlog.load_checkpoint(tmp_path / name)["state"]["learners"] for name in ("both", "second"))
+    assert all(torch.equal(x, second[0][name]) for name, x in both[1].items())
+    assert not torch.equal(both[0]["actor.head.weight"], both[1]["actor.head.weight"])
+
+
+@RECIPES
+@pytest.mark.parametrize("task", envs.TASKS)
+def test_a_robot_with_its_own_readings_acts_as_in_the_simulator(tmp_path, recipe, task):
+    train(tmp_path, recipe, env_id=task, num_layers=1, learning_rate=0.05)
+    robot = play.load_policy(tmp_path)
+    args = dataclasses.replace(robot.actor.args, num_agents=5)
+    env, memory, actions = informarl.make_env(args, 1), None, set()
+    env.reset()
+    for _ in range(25):
+        view, moves = sensing.sense(env.scene, args)
+        action, memory = informarl.act(robot.actor, view, memory, explore=False)
+        pos, vel, marks, things = (x[..., 0] for x in env.scene)
+        agents, goals, obstacles = ((x - pos[0]).norm(dim=1) < 1 for x in (pos, marks, things))
+        goals[(marks - pos[0]).norm(dim=1).argmin()] = True
+        if task == "target":
+            readings = {
+                "goal": marks[0],
+                "agents": torch.stack([pos, vel, marks], 1)[agents][1:],
+                "landmarks": marks[goals & ~agents],
+            }
+        else:
+            readings = {"agents": torch.stack([pos, vel], 1)[agents][1:], "team_size": 5}
+            readings["landmarks"] = marks[goals] if task == "coverage" else marks
+        expected = int(moves.gather(2, action)[0, 0])
+        assert robot(pos[0], vel[0], obstacles=things[obstacles], **readings) == expected
+        actions.add(expected)
+        env.step(torch.randint(5, (5, 1)))
+
+
+def test_the_documented_robot_reaches_its_goal(trained):
+    (code,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parent / "docs/play.md").read_text(), re.DOTALL)
+    scope = {}
+    exec(code.replace("runs/target", str(trained[0])), scope)
+    assert math.dist(scope["position"], scope["goal"]) < 0.05
+
+
+def test_bad_readings_are_refused(trained):
+    robot, readings = play.load_policy(trained[0]), {"position": (0, 0), "velocity": (0, 0), "goal": (1, 1)}
+    for name, value in (
+        ("goal", None),
+        ("position", (math.nan, 0)),
+        ("agents", [((0, 0), (0, 0))]),
+        ("obstacles", [(1, 2), (3,)]),
+    ):
+        with pytest.raises(ValueError, match=name):
+            robot(**readings | {name: value})
+
+
+def test_play_prints_json_last_and_writes_a_gif_but_never_over_a_file(trained, tmp_path, capsys):
+    gif = tmp_path / "my agents.gif"
+    scores = play.score(play.Args(str(trained[0]), num_obstacles=0, episodes=2, gif=str(gif)))
+    assert json.loads(capsys.readouterr().out.splitlines()[-1]) == scores and scores.keys() == trained[1]["eval"].keys()
+    assert Image.open(gif).n_frames > 30
+    with pytest.raises(runlog.UserError, match="new file"):
+        played(trained[0], gif=str(gif))
+
+
+def test_play_refuses_sizes_that_cannot_work(trained, tmp_path):
+    train(tmp_path, information="global")
+    with pytest.raises(runlog.UserError, match="3 agents and 3 obstacles"):
+        played(tmp_path, num_agents=7)
+    with pytest.raises(runlog.UserError, match="--arena-size 3.4"):
+        played(trained[0], num_agents=1000)
+
+
+def test_play_scores_crosses_draws_and_loads_ia_marl(tmp_path):
+    small = {"total_timesteps": 2000, "batch_size": 32, "eval_episodes": 20, "num_seeds": 2, "env_id": "tag"}
+    ours, theirs = tmp_path / "ours", tmp_path / "theirs"
+    ia_marl.train(ia_marl.Args(run_dir=str(theirs), seed=2, **small))
+    summary = ia_marl.train(ia_marl.Args(run_dir=str(ours), against=(str(theirs),), **small))
+    crossed = play.score(
+        play.Args(str(ours), against=(str(theirs),), episodes=20, seed=2_000_001, gif=str(tmp_path / "tag.gif"))
+    )
+    assert crossed == summary["eval"] != play.score(play.Args(str(ours), episodes=20, seed=2_000_001))
+    assert Image.open(tmp_path / "tag.gif").n_frames > 30
+    with pytest.raises(runlog.UserError, match="each of its 4 agents"):
+        played(ours, num_agents=7)
+    obs = envs.Tag(2).reset()
+    expected = ia_marl.load_agents(str(ours)).act(obs)[3, :, 1].tolist()
+    assert play.load_policy(ours, seed=1)(3, obs[3, :14, 1].tolist()) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"p_missing": 1.0}, "probability"),
+        ({"num_agents": 200}, "--arena-size"),
+        ({"total_timesteps": 50}, "single update"),
+        ({"num_minibatches": 9}, "--num-envs"),
+        ({"radius": math.nan}, "--radius"),
+        ({"num_envs": 10**8, "total_timesteps": 10**10}, "GB"),
+        ({"learning_rate": 1e18, "total_timesteps": 1000}, "no longer finite"),
+        ({"p_missing": 0.9, "update_rule": "drop", "num_agents": 7}, "single"),
+    ],
+)
+def test_bad_flags_get_a_plain_message(tmp_path, options, message):
+    with pytest.raises(runlog.UserError, match=message):
+        train(tmp_path / "run", **options)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("graphs", [False, True])
+def test_cuda_run_learns_and_opens_on_the_cpu(tmp_path, graphs):
+    with torch.device("cuda"):
+        summary = informarl.train(Args(run_dir=str(tmp_path), total_timesteps=64_000, cuda_graphs=graphs))
+    assert summary["eval"]["return"][0] > 70 and played(tmp_path)["return"] > 70
