@@ -11,7 +11,9 @@ Shapes: S seeds, E episodes, T steps, C columns, G groups (columns that are lost
 """
 
 import math
-from typing import Annotated, Any, NamedTuple
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -153,17 +155,14 @@ class Residual(nn.Module):
         edges = torch.stack([row - wider[0].long(), row + wider[1].long()])
         offset = torch.arange(-self.window, self.window + 1)[:, None, None]
         shown = ~(hidden[:, None] & (offset >= -wider[0, :, None]) & (offset <= wider[1, :, None]))  # (S, W, C, B)
-        window = (at(part, row[:, None]) * shown for part in (view.values, view.arrived))
-        return (
-            View(*window, at(view.ends, edges), at(view.distances, edges) + wider),
-            at(values, row),
-            hidden & at(arrived, row),
-        )
+        near, near_arrived = (at(part, row[:, None]) * shown for part in (view.values, view.arrived))
+        blinded = View(near, near_arrived, at(view.ends, edges), at(view.distances, edges) + wider)
+        return blinded, at(values, row), hidden & at(arrived, row)
 
     def learn(self, x: Annotated[Tensor, "S E T C"], exists: Tensor) -> None:
         """`steps` gradient steps for each five episodes, up to 160 episodes: more cost time and add little."""
         self.moments.learn(x.where(exists, torch.nan).flatten(1, 2))
-        self.at_risk |= (exists & x.isnan()).any((1, 2))[..., None]
+        self.at_risk.logical_or_((exists & x.isnan()).any((1, 2))[..., None])
         view, updates = self.view(x, exists), self.steps * min(math.ceil(x.shape[1] / 5), 32)
         values, arrived = view.values[:, self.window], view.arrived[:, self.window]
         errors = arrived * (values - line(view.ends, view.distances)).square()
@@ -191,3 +190,133 @@ def make(name: str, seeds: int, groups: Annotated[Tensor, "C"], window: int = 1,
     if name in ("gain", "residual"):
         return (gain.GAIN if name == "gain" else Residual)(seeds, groups, window, steps)
     return Simple(name, seeds, len(groups))
+
+
+# The rest is the comparison. Training needs none of it, nor any of the modules that it imports.
+
+
+@dataclass
+class Args:
+    """Train every imputer on the same lossy episodes, and print its error on episodes that it has not seen."""
+
+    env_id: tuple[Literal["speaker_listener", "tag"], ...] = ("speaker_listener", "tag")
+    """scenarios, played by a script"""
+    run_dir: str | None = None
+    """a run of ia_marl.py, whose scenario and first seed's policy replace --env-id and the script"""
+    exploration_noise: float | None = None
+    """standard deviation of the noise on the actions (default: the run's, or ia_marl.py's default)"""
+    p_missing: tuple[float, ...] = (0.2, 0.4, 0.6, 0.7)
+    """rates of independent loss"""
+    focus: float = 0.4
+    """the rate of the bursts, of GAIN's variants and of the picture; it is added to --p-missing"""
+    burst_length: tuple[float, ...] = (5,)
+    """mean lengths of the bursts; give no value to skip them"""
+    variants: bool = True
+    """add GAIN without its adversarial term, and with windows of 2 and 4"""
+    train_episodes: int = 4000
+    """episodes that each imputer learns from, once each"""
+    eval_episodes: int = 500
+    """further episodes, on which it is scored"""
+    figure: Path = Path("imputation.png")
+    """where the picture of the first scored episode goes"""
+    seed: int = 1
+    """seed of the episodes, the losses and the imputers"""
+    cuda: bool = False
+    """use a GPU if there is one"""
+    fast_matmul: bool = False
+    """round the inputs of matrix products to bfloat16 or TF32"""
+
+
+def record(settings: Any, agents: Any, count: int) -> tuple[Any, Any]:
+    """The env and `count` episodes with exploration, played by the first seed of `agents` or, if None, by a script."""
+    import ia_marl
+
+    env, play = ia_marl.make_env(settings, count)
+
+    def policy(obs: Annotated[Tensor, "N O B"]) -> Annotated[Tensor, "N A B"]:
+        if agents is not None:
+            return agents.act(obs.repeat(1, 1, agents.args.num_seeds), explore=True)[..., :count]
+        if settings.env_id == "tag":  # predators head for the prey; it shuns whatever is near, and the edge
+            actions = F.normalize(env.offset[:, -1], dim=1)
+            actions[-1] = -0.3 * (env.offset[-1] / env.distance[-1, :, None] ** 3).sum(0) - 4 * env.pos[-1] ** 3
+        else:  # the speaker names the goal, and the listener drives there
+            actions = env.script(told=True)
+            actions[0] = (obs[0, : env.colours] - 0.4).sign()
+        return (actions.clamp(-1, 1) + settings.exploration_noise * torch.randn_like(actions)).clamp(-1, 1)
+
+    return env, play(policy)
+
+
+def draw(args: Args, learner: Any, agent: str, table: Tensor, truth: Tensor, filled: dict[str, Tensor]) -> None:
+    """The last agent's first observed number, first action and reward over one episode. Tensors are (T + 1, C)."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 6), layout="constrained")
+    panels = figure.subplots(3, sharex=True)
+    for field, (panel, label) in enumerate(zip(panels, ("observation[0]", "action[0]", "reward"), strict=True)):
+        column = int(((learner.field == field) & (learner.owner == learner.owner.max())).nonzero()[0])
+        lost = table[:-1, column].isnan().nonzero().flatten()
+        panel.plot(truth[:-1, column].tolist(), color="0.6", label="truth")
+        panel.plot(table[:-1, column].tolist(), "ko", markersize=4, label="arrived")
+        for name, colour, marker in ("gain", "#E69F00", "s"), ("interpolate", "#56B4E9", "^"), ("residual", "#0072B2", "x"):
+            panel.plot(lost.tolist(), filled[name][lost, column].tolist(), marker, color=colour, label=name)
+        panel.set_ylabel(label)
+    panels[-1].set_xlabel("step")
+    panels[0].set_title(f"{agent} in {learner.args.env_id}, p = {args.focus:g}, in the environment's units")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    figure.savefig(args.figure, dpi=90)
+
+
+def compare(args: Args) -> None:
+    """Print one Markdown table per scenario, and draw the first scenario."""
+    import envs
+    import ia_marl
+    import runlog
+
+    runlog.require(args, "train_episodes eval_episodes", "above 0", lambda x: x > 0)
+    runlog.require(args, "seed exploration_noise", "0 or more", lambda x: x >= 0)
+    if not all(0 < p < 1 for p in (*args.p_missing, args.focus)):
+        raise runlog.UserError("--p-missing and --focus are probabilities above 0 and below 1. For 20% loss, pass 0.2.")
+    if args.figure.suffix not in (".png", ".pdf", ".svg") or not args.figure.parent.is_dir():
+        raise runlog.UserError(f"Cannot draw to {args.figure}. Give --figure a .png, .pdf or .svg file in an existing folder.")
+    links = [(p, None) for p in sorted({*args.p_missing, args.focus})] + [(args.focus, b) for b in args.burst_length]
+    with runlog.checking_input():
+        for p, burst in links:
+            envs.Link([p], burst)
+    titles = [f"p = {p:g}" + (f", bursts of {burst:g}" if burst else "") for p, burst in links]
+    agents = ia_marl.load_agents(args.run_dir) if args.run_dir else None
+    variants: dict[str, Any] = {f"gain, window {window}": {"window": window} for window in (2, 4)}
+    variants["gain, no adversary"] = {"adversarial": False}
+    scenarios = [agents.args] if agents else [ia_marl.Args(env_id=name) for name in args.env_id]
+    for settings in scenarios:
+        torch.manual_seed(args.seed)
+        if args.exploration_noise is not None:
+            settings.exploration_noise = args.exploration_noise
+        env, episodes = record(settings, agents, args.train_episodes + args.eval_episodes)
+        learner = ia_marl.Learner(replace(settings, num_seeds=1, buffer_size=1, imputer="token", lose="record"), env)
+        cells: dict[str, list[str]] = {name: [""] * len(links) for name in (*NAMES, *(variants if args.variants else ()))}
+        for k, (p, burst) in enumerate(links):
+            torch.manual_seed(args.seed)  # a cell does not depend on which others were asked for
+            learner.link, in_focus = envs.Link([p] * len(env.names), burst), (p, burst) == (args.focus, None)
+            parts = [x.split([args.train_episodes, args.eval_episodes], 1) for x in learner.transmit(episodes)[:3]]
+            (_, *train), (truth, table, exists) = zip(*parts, strict=True)
+            filled = {}
+            for name in cells if in_focus else NAMES:
+                torch.manual_seed(args.seed)
+                imputer = gain.GAIN(1, learner.owner, **variants[name]) if name in variants else make(name, 1, learner.owner)
+                for rollout in zip(*(x.split(20, 1) for x in train), strict=True):
+                    imputer.learn(*rollout)
+                completed = imputer.fill(table, exists)
+                _, *errors = ia_marl.imputation_errors(learner, truth, table, completed).values()
+                cells[name][k], filled[name] = " / ".join(f"{x.item():.3f}" for x in errors), completed[0, 0]
+            if in_focus and settings is scenarios[0]:
+                draw(args, learner, env.names[-1], table[0, 0], truth[0, 0], filled)
+        print(f"\n{settings.env_id}: RMSE of lost observations / actions / rewards, in the environment's units\n")
+        print("| Imputer | " + " | ".join(titles) + " |\n" + "|---" * (1 + len(links)) + "|")
+        print("\n".join(f"| {name} | " + " | ".join(row) + " |" for name, row in cells.items()), flush=True)
+
+
+if __name__ == "__main__":
+    import runlog
+
+    runlog.cli(compare, Args)
