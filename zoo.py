@@ -10,6 +10,7 @@ Shapes: B episodes, T steps, N agents; O and A are the largest observation and a
 import copy
 import importlib
 import inspect
+import json
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -99,7 +100,8 @@ class Bridge:
         try:
             env = self.pool[0] if self.pool else self.make()
         except (TypeError, ValueError, AssertionError, ImportError) as error:  # PettingZoo checks options by assert
-            raise UserError(f"{env_id}.parallel_env() failed with --env-kwargs {kwargs}: {error}") from error
+            given = json.dumps(kwargs, default=str)
+            raise UserError(f"{env_id}.parallel_env() failed with --env-kwargs '{given}': {error}") from error
         if hasattr(env, "agent_iter") or not getattr(env, "possible_agents", None):
             raise UserError(f"{env_id}.parallel_env() must return a ParallelEnv that lists all its possible_agents.")
         self.index = {agent: i for i, agent in enumerate(env.possible_agents)}
@@ -238,7 +240,8 @@ class Scenario(ParallelEnv):
     def __init__(self, env_id: str, world: Any, render_mode: str | None) -> None:
         self.metadata = {"name": env_id, "render_modes": ["rgb_array"], "render_fps": 10, "is_parallelizable": True}
         self.world, self.render_mode, self.max_cycles = world, render_mode, envs.EPISODE_LENGTH
-        self.possible_agents, self.agents, self.np_random = list(world.names), [], np.random.default_rng()
+        self.possible_agents, self.np_random = list(world.names), np.random.default_rng()
+        self.agents: list[str] = []
         self.navigation = isinstance(world, envs.Navigation)
         self.obs: dict[str, np.ndarray] = {}
         N = len(world.names)
