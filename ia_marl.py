@@ -373,8 +373,9 @@ def load_agents(run_dir: str, saved: dict[str, Any] | None = None) -> Agents:
     saved = saved or runlog.load_checkpoint(run_dir)
     if saved["script"] != "ia_marl":
         raise runlog.UserError(f"{run_dir} is a run of {saved['script']}.py, but one of ia_marl.py is needed here.")
+    args = Args(**{name: value for name, value in saved["args"].items() if hasattr(Args, name)})  # a variant may have more
     with runlog.seeded(0):
-        agents = Agents(Args(**saved["args"]), *saved["state"]["spaces"])
+        agents = Agents(args, *saved["state"]["spaces"])
     tensors = saved["state"]["learner"]
     agents.load_state_dict({name: tensors["agents." + name] for name in agents.state_dict()})
     return agents
