@@ -210,12 +210,16 @@ def match(cost: Annotated[Tensor, "B rows columns"]) -> Annotated[Tensor, "B row
     return torch.as_tensor(np.array([linear_sum_assignment(matrix)[1] for matrix in cost.numpy(force=True)]))
 
 
-def slots(task: str, landmarks: Tensor, count: int, size: float, team: Tensor) -> Annotated[Tensor, "... count 2 B"]:
-    """The places to fill: the goals; a line from end to end; or a regular polygon round the centre, with one corner
-    at the least bearing of any agent in `team`, (..., agents, 2, B)."""
+def least_bearing(offsets: Annotated[Tensor, "... N 2 B"]) -> Annotated[Tensor, "... 1 B"]:
+    """Formation's polygon has a corner in the direction of this agent, anticlockwise from the x axis."""
+    dx, dy = offsets.unbind(-2)
+    return (dy.atan2(dx) % math.tau).amin(-2, keepdim=True)
+
+
+def slots(task: str, landmarks: Tensor, count: int, size: float, turn: Tensor | float = 0.0) -> Annotated[Tensor, "count 2 B"]:
+    """The places to fill: the goals; a regular polygon round the centre, turned by `turn`; or a line from end to end."""
     if task == "formation":
-        dx, dy = (team - landmarks).unbind(-2)
-        angle = (dy.atan2(dx) % math.tau).amin(-2, keepdim=True) + torch.arange(count)[:, None] * (math.tau / count)
+        angle = turn + torch.arange(count)[:, None] * (math.tau / count)
         return landmarks + 0.5 * size * torch.stack([angle.cos(), angle.sin()], -2)
     if task == "line":
         return torch.lerp(landmarks[:1], landmarks[1:], torch.linspace(0, 1, count)[:, None, None])
@@ -284,13 +288,13 @@ class Navigation:
         landmarks = keep_off = torch.zeros(0, 2, B)
         if self.task == "formation":  # obstacles keep clear of the whole ring, since the polygon may take any turn
             landmarks = uniform(1, 0.5 * size, B)
-            keep_off = slots(self.task, landmarks, 60 * math.ceil(size), size, landmarks)
+            keep_off = slots(self.task, landmarks, 60 * math.ceil(size), size)
         if self.task == "line":
             start, bearing = uniform(1, 0.25 * size, B), 2 * math.pi * torch.rand(B)
             bearings = bearing + torch.arange(72)[:, None] * math.radians(5)
             ends = start + 1.25 * size * torch.stack([bearings.cos(), bearings.sin()], 1)
             landmarks = torch.cat([start, pick(ends, ends.abs().amax(1).lt(size).int().argmax(0, keepdim=True))])
-            keep_off = slots(self.task, landmarks, N, size, landmarks)
+            keep_off = slots(self.task, landmarks, N, size)
         obstacles = scatter(lambda: uniform(M, size - 0.2 * tile, B), keep_off, apart=False) if M else torch.zeros(0, 2, B)
         if self.random_obstacles:  # the absent ones wait far outside, so that shapes stay fixed
             obstacles = obstacles.where(torch.arange(M)[:, None, None] < torch.randint(M + 1, (B,)), ABSENT)
@@ -317,7 +321,7 @@ class Navigation:
         self.touches = (touching & (index < N)).sum(1) - 1 + (touching & (index >= N)).any(1)  # nobody hits itself
         self.assigned, self.goal = torch.arange(N)[:, None].expand(N, self.batch), landmarks
         if self.task != "target":
-            places = slots(self.task, landmarks, N, self.size, pos)
+            places = slots(self.task, landmarks, N, self.size, least_bearing(pos - landmarks[0]))
             self.assigned = match(length(places - pos[:, None]).movedim(2, 0)).T
             self.goal = pick(places, self.assigned)
         self.to_go = length(self.goal - pos)
