@@ -225,14 +225,14 @@ class Replay(nn.Module):
     ) -> None:
         slots = (1 + (self.written + keep.cumsum(0) - 1) % self.capacity) * keep
         seed = torch.arange(len(self.written))
-        self.tail += self.usable[slots, seed].sum(0)  # the rows being overwritten are the oldest in every queue
+        self.tail.add_(self.usable[slots, seed].sum(0))  # the rows being overwritten are the oldest in every queue
         self.rows[slots, seed], self.usable[slots, seed] = rows, usable
         places = (1 + (self.head + usable.cumsum(0) - 1) % self.capacity) * usable
         self.queue.scatter_(0, places, slots[..., None].expand_as(places).int())
         self.rows[0].zero_()  # an agent with no data yet samples the bin, and sits the update out
         self.queue[0].zero_()
-        self.written += keep.sum(0)
-        self.head += usable.sum(0)
+        self.written.add_(keep.sum(0))
+        self.head.add_(usable.sum(0))
 
     def sample(self, batch_size: int) -> Batch:
         """Every agent draws a full batch from its own D_i. Masking one shared batch would be another algorithm."""
@@ -354,7 +354,7 @@ class Learner(nn.Module):
             self.agents.moments.learn(seen[..., : self.replay.widths[0]].where(going, torch.nan))
         rows = torch.cat([rows, live.reshape(usable.shape)], 2)
         self.replay.add(rows.transpose(0, 1), (exists.any(3) & going).flatten(1).T, (usable & going).transpose(0, 1))
-        self.steps += acted.any(2).reshape(S, -1).sum(1) * going.flatten()
+        self.steps.add_(acted.any(2).reshape(S, -1).sum(1) * going.flatten())
         return completed, usable
 
     def learn(self) -> None:
@@ -528,7 +528,7 @@ def train(args: Args) -> dict[str, Any]:
                     stage()
             with run.timed("learning"):
                 owed = updates_due(args, learner.steps, learner.share) - learner.updates  # (S, N)
-                learner.updates += owed
+                learner.updates.add_(owed)
                 owed *= replay.head > replay.tail  # an agent with an empty D_i lets its turn pass
                 for k in range(int(owed.max())):
                     learner.active.copy_(owed.flatten() > k)
@@ -539,7 +539,7 @@ def train(args: Args) -> dict[str, Any]:
                 with run.timed("evaluating"):
                     run.log(step, metrics(), "pretrain" if pretraining else "train")
             if pretraining:
-                learner.pretrain_left -= args.num_envs
+                learner.pretrain_left.sub_(args.num_envs)
                 if learner.pretrain_left <= 0:
                     learner.restart()
             run.tick(0 if pretraining else step, finite, f"pre-training, {learner.pretrain_left} episodes left" * pretraining)

@@ -380,7 +380,7 @@ class Run:
         for values in scores.values():
             values[self.diverged] = torch.nan
         training = sum(seconds for part, seconds in self.seconds.items() if part not in ("total", "evaluating"))
-        summary = {"steps_per_second": steps / training, "seconds": time.perf_counter() - self.started}
+        summary: dict[str, Any] = {"steps_per_second": steps / training, "seconds": time.perf_counter() - self.started}
         summary |= {"eval": plain(scores), "yardsticks": plain(yardsticks), "diverged": self.diverged}
         summary["time"] = {part: seconds for part, seconds in self.seconds.items() if part != "total"}
         with replacing(self.dir / "summary.json") as file:
