@@ -80,6 +80,7 @@ def cli(main: Callable[[Any], Any], schema: type) -> None:
     try:
         args: Any = tyro.cli(schema)
         torch.set_flush_denormal(True)  # Adam's moments for a dead ReLU decay into denormals, which slow a CPU down
+        torch.empty(30 << 20, dtype=torch.uint8)  # once it has freed a block this big, glibc keeps smaller ones for reuse
         torch.set_float32_matmul_precision("medium" if args.fast_matmul else "highest")
         if args.cuda and torch.cuda.is_available():
             torch.set_default_device("cuda")
