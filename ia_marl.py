@@ -39,7 +39,7 @@ class Args(runlog.RunArgs):
     """predators in tag"""
     env_kwargs: str = "{}"
     """options for a module's parallel_env(), as a JSON object"""
-    total_timesteps: int = 750_000
+    total_timesteps: int = 600_000
     """joint environment steps per seed, pre-training not counted"""
     num_envs: int = 20
     """episodes that each seed plays side by side between rounds of updates"""
@@ -67,7 +67,7 @@ class Args(runlog.RunArgs):
     """central sees every agent (MADDPG), local only its own (DDPG)"""
     learning_rate: float = 0.003
     """Adam's step size (the paper: 0.01)"""
-    exploration_noise: float = 0.6
+    exploration_noise: float = 1.0
     """standard deviation of the Gaussian noise on continuous actions, which lie in [-1, 1]"""
     hidden_size: int = 64
     """width of the two hidden layers"""
