@@ -52,10 +52,10 @@ class Args(runlog.RunArgs):
     """how readings become inputs (sensing.py)"""
     reward: Literal["own", "team"] = "own"
     """train each agent on its own term of the reward, or on the sum; scores are always the official ones"""
-    collision_weight: float = 15.0
+    collision_weight: float = 10.0
     """the cost of a collision in training; it is scored at 5"""
-    centring: float = 0.0
-    """in training, the bonus of 5 falls by this much from a goal's centre to its rim"""
+    centring: float = 5.0
+    """in Formation, a further bonus in training: this much at a place's centre, falling to 0 at its rim"""
     time_limit_ends: bool = False
     """treat step 25 as a terminal state, in place of bootstrapping from the critic"""
     max_neighbours: int = 5
@@ -73,7 +73,7 @@ class Args(runlog.RunArgs):
     layer_norm: bool = False
     """normalise each hidden layer"""
 
-    total_timesteps: int = 1_000_000
+    total_timesteps: int = 500_000
     """joint environment steps per seed"""
     num_envs: int = 64
     """episodes in each rollout"""
@@ -136,7 +136,7 @@ class PaperArgs(Args):
     total_timesteps: int = 2_000_000
     num_envs: int = 128
     update_epochs: int = 10
-    num_minibatches: int = 8
+    num_minibatches: int = 16
     learning_rate: float = 7e-4
     anneal_lr: bool = False
     gamma: float = 0.99
@@ -270,8 +270,9 @@ def rollout(env: envs.Navigation, actor: Network, start: envs.Scene) -> Rollout:
         view, moves = sensing.sense(scene, args)
         action, memory = act(actor, view, memory, explore=True)
         scene, reward = env.step(moves.gather(2, action)[..., 0].T)
-        off_centre = env.to_go / envs.ON_GOAL
-        reward = reward - (args.collision_weight - 5) * env.touches - args.centring * off_centre * (off_centre < 1)
+        reward = reward - (args.collision_weight - 5) * env.touches
+        if args.env_id == "formation":  # its places sway, so an agent on the rim of one soon slips off
+            reward = reward + args.centring * (1 - env.to_go / envs.ON_GOAL).relu()
         views.append(view)
         actions.append(action)
         rewards.append(reward.T[..., None])
@@ -541,7 +542,7 @@ def train(args: Args) -> dict[str, Any]:
                     updaters[k]()
             iteration += 1
             step, stats = iteration * per_rollout, torch.stack([learner.stats for learner in learners], 1)
-            if step // args.eval_every > (step - per_rollout) // args.eval_every:
+            if step // args.eval_every > (step - per_rollout) // args.eval_every or iteration == iterations:
                 with run.timed("evaluating"):
                     names = "losses/policy_loss", "losses/value_loss", "losses/entropy", "charts/usable_share"
                     row = {"charts/episodic_return": training_return} | dict(zip(names, stats, strict=False))

@@ -18,6 +18,7 @@ from torch import Tensor
 
 import envs
 
+
 CLAIM_REACH = 16  # an agent weighs at most this many agents, and as many goals, when it picks a place
 
 
@@ -49,26 +50,36 @@ def neighbours(scene: envs.Scene, args: Any) -> tuple[Tensor, Tensor, Tensor, Te
     return entities, index, distance, distance < radius
 
 
+def polygon_turn(offsets: Annotated[Tensor, "N A 2 B"], present: Tensor, corners: int) -> Annotated[Tensor, "N 1 B"]:
+    """Each agent's guess of the turn of Formation's polygon, from the offsets to the centre of those that it senses."""
+    least, phase = envs.least_bearing(offsets), corners * offsets[:, :, 1].atan2(offsets[:, :, 0])
+    # The agent of least bearing sets the turn. From across the ring it can be out of range; the others then average.
+    average = (phase.sin() * present).sum(1, True).atan2((phase.cos() * present).sum(1, True)) / corners
+    # The clamp draws that agent near the x axis, where it can hold the radius without swaying the whole polygon.
+    return least.where(least < math.pi / corners, average).clamp(0, 0.3)
+
+
 def claim(scene: envs.Scene, args: Any, team_size: int) -> tuple[Annotated[Tensor, "N 2 B"], Annotated[Tensor, "N B"]]:
     """Each agent shares out the places that it knows among the agents that it senses, and heads for its own share.
 
     This is not the assignment behind the reward: agents sense different things, so two may claim one place. In
-    Coverage an agent may find every goal that it senses taken; it is then `searching`, on the arena's empty side.
+    Coverage an agent may find every goal that it senses taken; it is then `searching`, and circles the arena's centre.
     """
     pos, (N, _, B) = scene.pos, scene.pos.shape
     radius = {"global": math.inf, "local": 0}.get(args.information, args.radius)
     count = team_size if args.information == "global" else min(team_size, CLAIM_REACH)
     index, distance = envs.nearest(pos, pos, count - 1, skip_self=True)
-    team = torch.cat([pos[:, None], envs.pick(pos, index)], 1)  # (N, A, 2, B): itself, then the nearest others
-    present = F.pad(distance < radius, (0, 0, 1, 0), value=True)  # (N, A, B)
+    itself = torch.arange(N)[:, None, None].expand(N, 1, B)
+    index = torch.cat([itself, index.where(distance < radius, itself)], 1)  # (N, A, B): itself, then the nearest others
+    present = F.pad(distance < radius, (0, 0, 1, 0), value=True)
+    team = envs.pick(pos, index)  # (N, A, 2, B)
     if args.env_id == "coverage":
         index, distance = envs.nearest(pos, scene.landmarks, count)
         places, known = envs.pick(scene.landmarks, index), distance < radius
         known[:, :1] = True  # the nearest goal is part of the local observation
-    else:  # any turn of Formation's polygon is right, so agents that all use one fixed turn need not agree on it
-        places = envs.slots(args.env_id, scene.landmarks, team_size, args.arena_size, math.pi / team_size).expand(
-            N, -1, -1, -1
-        )
+    else:  # Formation's polygon turns with the agents, so each lays it out from those that it senses
+        turn = polygon_turn(envs.pick(pos + 0.03 * scene.vel, index) - scene.landmarks[0], present, team_size)
+        places = envs.slots(args.env_id, scene.landmarks, team_size, args.arena_size, turn).expand(N, -1, -1, -1)
         known = torch.ones_like(places[:, :, 0], dtype=torch.bool)
     # Squared distances favour paths that do not cross. An unsensed agent, or an unknown place, costs the same in
     # every pairing, so it cannot sway the result.
@@ -77,9 +88,9 @@ def claim(scene: envs.Scene, args: Any, team_size: int) -> tuple[Annotated[Tenso
     choice = envs.match(cost.movedim(3, 1).flatten(0, 1))[:, 0].view(N, 1, B)
     searching = ~F.pad(known, (0, 0, 0, cost.shape[2] - known.shape[1])).gather(1, choice)
     place = places.gather(1, choice.clamp(max=places.shape[1] - 1)[:, :, None].expand(-1, -1, 2, -1))[:, 0]
-    crowd = (team * present[:, :, None]).sum(1)
-    empty_side = -0.45 * args.arena_size * crowd / envs.length(crowd).clamp(min=1e-6)[:, None]
-    return empty_side.where(searching, place), searching[:, 0]
+    ahead = torch.stack([-pos[:, 1], pos[:, 0]], 1) - 0.5 * pos  # a third of a turn further round the centre
+    lookout = 0.45 * args.arena_size * ahead / envs.length(ahead).clamp(min=1e-6)[:, None]
+    return lookout.where(searching, place), searching[:, 0]
 
 
 def near_field(offset: Tensor, velocity: Tensor, looks: tuple[tuple[float, float], ...]) -> list[Tensor]:

@@ -33,6 +33,7 @@ ROOT = Path(__file__).parent
 # Every test that takes `script` runs for each of these: 1000 steps in 8 or more iterations, with a log row every 250.
 SCRIPTS = {
     "ia_marl": "--p-missing 0.2 --pretrain-episodes 15 --learning-starts 50 --batch-size 16 --hidden-size 8",
+    "informarl": "--p-missing 0.2 --num-minibatches 1 --update-epochs 1 --hidden-size 8 --graph-width 4",
 }
 SHORT = "--total-timesteps 1000 --num-envs 5 --eval-every 250 --eval-episodes 5 --num-seeds 2 --no-cuda"
 
