@@ -106,7 +106,7 @@ class Args(runlog.RunArgs):
     """lose records in bursts of this mean length (default: independently)"""
     lose: Literal["record", "observation", "action", "reward"] = "record"
     """the part of a record that gets lost"""
-    imputer: Literal["none", "gain", "random", "token", "mean", "interpolate", "residual"] = "interpolate"
+    imputer: Literal["none", "gain", "random", "token", "mean", "interpolate", "residual"] = "none"
     """what fills lost observations and rewards; with none, advantages stop at each hole"""
     update_rule: Literal["masked", "all", "drop"] = "masked"
     """learn from steps where the agent's own data arrived, from all, or from those where everyone's did"""

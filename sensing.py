@@ -18,7 +18,6 @@ from torch import Tensor
 
 import envs
 
-
 CLAIM_REACH = 16  # an agent weighs at most this many agents, and as many goals, when it picks a place
 
 
@@ -56,7 +55,7 @@ def polygon_turn(offsets: Annotated[Tensor, "N A 2 B"], present: Tensor, corners
     # The agent of least bearing sets the turn. From across the ring it can be out of range; the others then average.
     average = (phase.sin() * present).sum(1, True).atan2((phase.cos() * present).sum(1, True)) / corners
     # The clamp draws that agent near the x axis, where it can hold the radius without swaying the whole polygon.
-    return least.where(least < math.pi / corners, average).clamp(0, 0.3)
+    return least.where(least < math.pi / corners, average).clamp(0, 0.36)
 
 
 def claim(scene: envs.Scene, args: Any, team_size: int) -> tuple[Annotated[Tensor, "N 2 B"], Annotated[Tensor, "N B"]]:
