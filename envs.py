@@ -282,9 +282,7 @@ class Navigation:
 
     def reset(self) -> Scene:
         N, M, B, size = self.num_agents, self.num_obstacles, self.batch, self.size
-        # A large arena is a grid of tiles like the standard one. A goal is drawn in the tile where its agent starts,
-        # so it is as near as in training; in a standard arena that is the official rule.
-        tile = size / max(1, round(size))
+        tile = min(size, 1)
         landmarks = keep_off = torch.zeros(0, 2, B)
         if self.task == "formation":  # obstacles keep clear of the whole ring, since the polygon may take any turn
             landmarks = uniform(1, 0.5 * size, B)
@@ -300,7 +298,9 @@ class Navigation:
             obstacles = obstacles.where(torch.arange(M)[:, None, None] < torch.randint(M + 1, (B,)), ABSENT)
         agents = scatter(lambda: uniform(N, size, B), obstacles)
         if self.task in ("target", "coverage"):
-            centres = (((agents + size) / (2 * tile)).floor().clamp(max=round(size / tile) - 1) + 0.5) * 2 * tile - size
+            # In a large arena each agent starts at a random spot of a standard-sized square of its own, where its goal
+            # is drawn, so goals are as near as in training. In a standard arena that is the official rule.
+            centres = (agents + uniform(N, 1, B)).clamp(1 - size, size - 1) if size > 1 else 0
             landmarks = scatter(lambda: centres + uniform(N, 0.8 * tile, B), obstacles)
         return self.place(agents, landmarks, obstacles)
 

@@ -131,7 +131,8 @@ class Agents(nn.Module):
 
     def __init__(self, args: Args, obs_sizes: list[int], action_sizes: list[int], discrete: list[bool]) -> None:
         super().__init__()
-        self.args, self.spaces = args, [obs_sizes, action_sizes, discrete]
+        self.args = args
+        self.spaces: list[Any] = [obs_sizes, action_sizes, discrete]
         S, N, hidden = args.num_seeds, len(obs_sizes), [args.hidden_size] * 2
         self.obs_used, self.action_used = padding_mask(obs_sizes), padding_mask(action_sizes)
         self.discrete = torch.tensor(discrete)[:, None, None] if any(discrete) else None

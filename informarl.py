@@ -44,7 +44,9 @@ class Args(runlog.RunArgs):
     radius: float = 1.0
     """how far an agent senses"""
     information: Literal["graph", "global", "local", "neighbourhood"] = "graph"
-    """the graph, or a control without one that reads every entity (RMAPPO), none, or the nearest few"""
+    """the graph, or a control without one that reads every entity (with --gru, RMAPPO), none, or the nearest few"""
+    neighbourhood_size: int = 3
+    """how many entities --information neighbourhood reads"""
     recipe: Literal["tuned", "paper"] = "tuned"
     """sets the defaults of the flags below; --recipe paper --help shows the paper's"""
 
@@ -84,7 +86,7 @@ class Args(runlog.RunArgs):
     learning_rate: float = 3e-3
     """Adam's step size"""
     anneal_lr: bool = True
-    """lower the step size linearly to zero"""
+    """lower the step size linearly to zero at --total-timesteps, so extending a run raises it again"""
     gamma: float = 0.9
     """the discount factor"""
     gae_lambda: float = 0.8
@@ -127,7 +129,7 @@ class PaperArgs(Args):
     collision_weight: float = 5.0
     centring: float = 0.0
     time_limit_ends: bool = True
-    max_neighbours: int = 16
+    max_neighbours: int = 31  # every entity, up to 14 agents; the paper has no cap
     num_layers: int = 2
     num_heads: int = 3
     graph_width: int = 16
@@ -196,8 +198,8 @@ class Graph(nn.Module):
 
     def forward(self, view: View) -> Tensor:
         # A neighbour's type is one-hot, so looking up its embedding folds into the first matrix.
-        weight = self.first.get_parameter("weight")
-        weight = torch.cat([weight[:, :-2], weight[:, -2:] @ self.types.weight.T], 1)
+        first = self.first.get_parameter("weight")
+        weight = torch.cat([first[:, :-2], first[:, -2:] @ self.types.weight.T], 1)
         nodes, e, sensed, sender = (x.flatten(1, -2) for x in view[1:])  # (K, M, ...)
         seen = self.rest(F.linear(nodes.flatten(0, 1), weight, self.first.get_parameter("bias")))
         seen = seen.unflatten(0, nodes.shape[:2])  # (K, M, C)
@@ -232,7 +234,9 @@ class Network(nn.Module):
         team = self.critic and self.args.reward == "team"  # the team has one reward, so it needs only one value
         if self.graph is None:  # the controls: the same neighbours' features, laid end to end
             flat = torch.cat([view.own, *view.nodes], -1)
-            return flat.flatten(-2).unsqueeze(-2) if team else flat
+            if team:  # as in MAPPO, the critic reads every agent's input
+                return flat.flatten(-2).unsqueeze(-2)
+            return torch.cat([flat, flat.mean(-2, keepdim=True).expand_as(flat)], -1) if self.critic else flat
         node = self.graph(view)
         if not self.critic:
             return torch.cat([view.own, node], -1)
@@ -347,7 +351,7 @@ class Learner(nn.Module):
             self.imputer = imputers.make(args.imputer, 1, torch.zeros(example.own.shape[-1] + 6, dtype=torch.long), 1, 1)
         self.stats = nn.Buffer(torch.zeros(5))  # actor loss, critic loss, entropy, usable share, imputation error
 
-    def receive(self, sent: Rollout) -> tuple[Rollout, Tensor, Tensor]:
+    def receive(self, sent: Rollout, train_imputer: bool = True) -> tuple[Rollout, Tensor, Tensor]:
         """The wall: lose records, then fill the holes. Returns the rollout as the learner has it, the steps whose
         delta_t it can compute, and those that the actor may learn from, each (T, E, N, 1)."""
         everything = torch.ones_like(sent.rewards, dtype=torch.bool)
@@ -369,8 +373,9 @@ class Learner(nn.Module):
             table = table.nan_to_num()
         else:
             x, cells = (part.flatten(1, 2).transpose(0, 1)[None] for part in (table, exists))  # (1, E * N, T + 1, columns)
-            with torch.enable_grad():
-                self.imputer.learn(x, cells)
+            if train_imputer:
+                with torch.enable_grad():
+                    self.imputer.learn(x, cells)
             table = self.imputer.fill(x, cells)[0].transpose(0, 1).unflatten(1, (E, N))
             self.stats[4] = average((table - truth).square(), holes & exists).sqrt()
         # A lost neighbourhood stays empty. What a neighbour's record says of this agent did arrive, and is kept there.
@@ -424,10 +429,10 @@ class Learner(nn.Module):
 
 
 @torch.no_grad()
-def evaluate(actor: Network | None, args: Args, episodes: int, seed: int, watch: Any = lambda env: None) -> dict[str, Tensor]:
+def evaluate(actor: Any, args: Args, episodes: int, seed: int, watch: Any = lambda env: None) -> dict[str, Tensor]:
     """The official metrics under the likeliest action, on fresh episodes of the world and senses that `args` describes.
 
-    With no actor, the yardstick script plays. `watch` is called after each step, to draw it.
+    `actor` is a Network, or a script: a function from the environment to the actions. `watch` sees each step, to draw it.
     """
     parts, at_once = [], max(1, 4096 // args.num_agents)  # memory stays flat however many episodes are asked for
     with runlog.seeded(seed):
@@ -435,8 +440,8 @@ def evaluate(actor: Network | None, args: Args, episodes: int, seed: int, watch:
             env, memory = make_env(args, min(at_once, episodes - done)), None
             env.reset()
             for _ in range(envs.EPISODE_LENGTH):
-                if actor is None:
-                    env.step(env.script())
+                if not isinstance(actor, Network):
+                    env.step(actor(env))
                 else:
                     view, moves = sensing.sense(env.scene, args)
                     action, memory = act(actor, view, memory, explore=False)
@@ -453,7 +458,8 @@ def stream(args: Args, k: int, purpose: str, iteration: int = 0) -> int:
 
 def load_actors(saved: dict[str, Any]) -> list[Network]:
     """Every seed's actor, from an opened checkpoint."""
-    args, actors = RECIPES[saved["args"]["recipe"]](**saved["args"]), []
+    flags = {name: value for name, value in saved["args"].items() if hasattr(Args, name)}  # a variant may have more
+    args, actors = RECIPES[flags["recipe"]](**flags), []
     with runlog.seeded(0):
         example = sensing.sense(make_env(args, 1).reset(), args)[0]
         for tensors in saved["state"]["learners"]:
@@ -470,7 +476,13 @@ def check(args: Args) -> None:
     runlog.require(args, counts, "above 0", lambda x: x > 0)
     runlog.require(args, "seed num_obstacles collision_weight centring ent_coef", "0 or more", lambda x: x >= 0)
     runlog.require(args, "gamma gae_lambda", "between 0 and 1", lambda x: 0 <= x <= 1)
-    runlog.require(args, "max_neighbours", f"from 1 to {envs.CANDIDATES - 1}", lambda x: 0 < x < envs.CANDIDATES)
+    runlog.require(args, "max_neighbours neighbourhood_size", "from 1 to 31", lambda x: 0 < x < envs.CANDIDATES)
+    applies = dict.fromkeys(("max_neighbours", "num_layers", "num_heads", "graph_width"), args.information == "graph")
+    applies |= {"radius": args.information in ("graph", "neighbourhood"), "imputer": args.update_rule != "drop"}
+    applies |= {"neighbourhood_size": args.information == "neighbourhood", "centring": args.env_id == "formation"}
+    for name, used in applies.items():
+        if not used and getattr(args, name) != getattr(type(args), name):
+            raise runlog.UserError(f"{runlog.flag(name)} has no effect beside the other flags of this run. Leave it out.")
     runlog.require(args, "num_minibatches", f"at most --num-envs, {args.num_envs}", lambda x: x <= args.num_envs)
     per_rollout = args.num_envs * envs.EPISODE_LENGTH
     runlog.require(
@@ -486,7 +498,9 @@ def check(args: Args) -> None:
     if args.cuda_graphs and (args.env_id != "target" or entities > 2 * envs.CANDIDATES):
         raise runlog.UserError("--cuda-graphs needs Target with at most 64 entities: matching and crowds use the CPU.")
     edges = min(entities, args.max_neighbours if args.information != "global" else entities)
-    per_agent_step = edges * (60 + (4 + args.num_heads) * args.graph_width) + 6 * args.hidden_size
+    activations = edges * (4 + args.num_heads) * args.graph_width + 6 * args.hidden_size
+    kept_for_gradients = 2 * (1 + args.num_layers) * activations / args.num_minibatches
+    per_agent_step = 60 * edges + max(activations, kept_for_gradients)
     weights = 8 * (args.hidden_size**2 * 8 + args.graph_width**2 * (3 + 4 * args.num_heads * args.num_layers)) + 1e5
     floats = per_rollout * args.num_agents * per_agent_step + args.num_seeds * weights
     runlog.require_memory(4 * floats, "Lower --num-envs, --num-agents or --num-seeds.")
@@ -514,8 +528,8 @@ def train(args: Args) -> dict[str, Any]:
     samplers = [stacked.capture(partial(sample, k), graphs) for k in seeds]
     updaters = [stacked.capture(partial(lambda k: learners[k].learn(now["rollout"]), k), graphs) for k in seeds]
 
-    def scores(episodes: int, purpose: str, script: bool = False) -> dict[str, Tensor]:
-        rows = [evaluate(None if script else learners[k].actor, args, episodes, stream(args, k, purpose)) for k in seeds]
+    def scores(episodes: int, purpose: str, script: Any = None) -> dict[str, Tensor]:
+        rows = [evaluate(script or learners[k].actor, args, episodes, stream(args, k, purpose)) for k in seeds]
         return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
 
     def state() -> dict[str, Any]:
@@ -529,6 +543,7 @@ def train(args: Args) -> dict[str, Any]:
                 learner.adam.load_state_dict(learner.adam.state_dict() | {"state": moments})
             iteration, run.restored = run.restored["iteration"], None
         while iteration < iterations:
+            learning_rate = args.learning_rate * (1 - args.anneal_lr * iteration / iterations)
             for k in seeds:  # one after another: each has enough samples to fill a core
                 torch.manual_seed(stream(args, k, "train", iteration))
                 with run.timed("sampling"):
@@ -536,9 +551,7 @@ def train(args: Args) -> dict[str, Any]:
                         fixed.copy_(fresh)
                     samplers[k]()
                 with run.timed("learning"):
-                    learners[k].adam.param_groups[0]["lr"].fill_(
-                        args.learning_rate * (1 - args.anneal_lr * iteration / iterations)
-                    )
+                    learners[k].adam.param_groups[0]["lr"].fill_(learning_rate)
                     updaters[k]()
             iteration += 1
             step, stats = iteration * per_rollout, torch.stack([learner.stats for learner in learners], 1)
@@ -546,9 +559,9 @@ def train(args: Args) -> dict[str, Any]:
                 with run.timed("evaluating"):
                     names = "losses/policy_loss", "losses/value_loss", "losses/entropy", "charts/usable_share"
                     row = {"charts/episodic_return": training_return} | dict(zip(names, stats, strict=False))
-                    row["charts/SPS"] = torch.full_like(
-                        stats[0], step * len(seeds) / (run.seconds["sampling"] + run.seconds["learning"])
-                    )
+                    speed = step * len(seeds) / (run.seconds["sampling"] + run.seconds["learning"])
+                    row["charts/SPS"] = torch.full_like(training_return, speed)
+                    row["charts/learning_rate"] = torch.full_like(training_return, learning_rate)
                     if learners[0].imputer is not None:
                         row["charts/imputation_rmse"] = stats[4]
                     run.log(step, row | {f"eval/{k}": x for k, x in scores(math.ceil(args.eval_episodes / 5), "log").items()})
@@ -559,10 +572,18 @@ def train(args: Args) -> dict[str, Any]:
             raise runlog.UserError(
                 "Not a single step was usable, so nothing was learnt. Lose fewer records, or use an --imputer."
             )
-        final, script = scores(args.eval_episodes, "score"), scores(args.eval_episodes, "score", script=True)
+        final = scores(args.eval_episodes, "score")
+        yardsticks: dict[str, Tensor] = {}
+        scripts: dict[str, Any] = {"told": envs.Navigation.script}
+        if args.features == "tuned" and args.env_id != "target":  # how far the claim goes with no network at all
+            scripts["claiming"] = lambda world: world.script(sensing.claim(world.scene, args, args.num_agents)[0])
+        for name, script in scripts.items():
+            yardsticks |= {f"{name}_script_{key}": x for key, x in scores(args.eval_episodes, "score", script).items()}
         if learners[0].imputer is not None:
+            for k, learner in enumerate(learners):  # on episodes that the imputer never learns from
+                torch.manual_seed(stream(args, k, "score"))
+                learner.receive(rollout(env, learner.actor, env.reset()), train_imputer=False)
             final["imputation_rmse"] = torch.stack([learner.stats[4] for learner in learners])
-        yardsticks = {f"script_{name}": script[name] for name in ("return", "completion_time", "collisions_per_agent")}
         return run.finish(iteration * per_rollout * len(seeds), final, yardsticks)
 
 

@@ -7,6 +7,7 @@ The last line printed is one JSON object, with a value for each seed under each 
 
 import dataclasses
 import json
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,8 +37,8 @@ class Args:
     """navigation: agents to test with"""
     num_obstacles: int | None = None
     """navigation: obstacles to test with"""
-    random_obstacles: bool = False
-    """navigation: draw each episode's number of obstacles from 0 to --num-obstacles"""
+    random_obstacles: tyro.conf.FlagCreatePairsOff[bool] = False
+    """navigation: draw each episode's number of obstacles from 0 to --num-obstacles, which alone fixes it"""
     arena_size: float | None = None
     """navigation: half the arena's width; for the density of 10 agents in the standard one, sqrt(agents / 10)"""
     hide_neighbours: bool = False
@@ -66,7 +67,9 @@ def score_navigation(args: Args, saved: dict[str, Any]) -> tuple[dict[str, Tenso
     changes: dict[str, Any] = {name: getattr(args, name) for name in NAVIGATION_FLAGS[:4] if given(args, name)}
     if "num_obstacles" in changes:  # a number that is asked for is that number, unless it is asked to vary
         changes["random_obstacles"] = args.random_obstacles
-    world = dataclasses.replace(trained, **changes, **({"radius": 0.0} if args.hide_neighbours else {}))
+    if args.hide_neighbours:
+        changes["radius"] = 0.0
+    world = dataclasses.replace(trained, **changes)
     resized = (world.num_agents, world.num_obstacles) != (trained.num_agents, trained.num_obstacles)
     if trained.information == "global" and (resized or args.hide_neighbours):
         raise UserError(
@@ -75,7 +78,10 @@ def score_navigation(args: Args, saved: dict[str, Any]) -> tuple[dict[str, Tenso
         )
     with runlog.checking_input():
         informarl.make_env(world, 1)
-        runlog.require_memory(2e4 * (world.num_agents + world.num_obstacles), "Lower --num-agents or --num-obstacles.")
+        claims = 256 * world.num_agents * max(4096, world.num_agents) * (world.env_id != "target")
+        runlog.require_memory(
+            claims + 2e4 * (world.num_agents + world.num_obstacles), "Lower --num-agents or --num-obstacles."
+        )
         rows = [informarl.evaluate(actor, world, args.episodes, args.seed) for actor in actors]
     frames: list[Any] = []
 
@@ -122,13 +128,21 @@ def given(args: Args, name: str) -> bool:
     return getattr(args, name) != getattr(Args, name)
 
 
+def open_run(run_dir: str | Path) -> dict[str, Any]:
+    saved = runlog.load_checkpoint(run_dir)
+    done = max((row["global_step"] for row in saved["rows"] if row["phase"] == "train"), default=0)
+    if done < (total := saved["args"]["total_timesteps"]):
+        print(f"Note: {run_dir} has not finished. Its log ends at step {done:,} of {total:,}.", file=sys.stderr)
+    return saved
+
+
 def score(args: Args) -> dict[str, list[float | None]]:
     runlog.require(args, "episodes num_agents arena_size", "above 0", lambda x: x > 0)
     runlog.require(args, "seed num_obstacles", "0 or more", lambda x: x >= 0)
     gif = None if args.gif is None else Path(args.gif).expanduser()
     if gif is not None and (gif.exists() or not gif.parent.is_dir()):
         raise UserError(f"--gif needs a new file in a folder that exists, and {gif} is not that. Choose another name.")
-    saved = runlog.load_checkpoint(Path(args.run_dir).expanduser())
+    saved = open_run(args.run_dir)
     scores, frames = (score_navigation if saved["script"] == "informarl" else score_ia_marl)(args, saved)
     if gif is not None:
         with gif.open("xb") as file:
@@ -140,7 +154,7 @@ def score(args: Args) -> dict[str, list[float | None]]:
     return runlog.plain(scores)
 
 
-def numbers(name: str, value: Any, *shape: int) -> Tensor:
+def numbers(name: str, value: Any, *shape: int, limit: float = 2000) -> Tensor:
     """A reading as a float tensor of the given shape, in which -1 stands for any count."""
     try:
         x = torch.as_tensor(value, dtype=torch.float32)
@@ -150,8 +164,8 @@ def numbers(name: str, value: Any, *shape: int) -> Tensor:
         x = x.reshape(0, *shape[1:])
     if x.ndim != len(shape) or any(want not in (-1, got) for want, got in zip(shape, x.shape, strict=True)):
         raise ValueError(f"`{name}` must have the shape {shape}, where -1 is any count, not {tuple(x.shape)}.")
-    if not x.isfinite().all():
-        raise ValueError(f"`{name}` holds NaN or infinity. Leave out what was not sensed.")
+    if not (x.abs() < limit).all():  # far from the origin, float32 blurs the 0.01 between a collision and a near miss
+        raise ValueError(f"`{name}` holds NaN or reaches {limit}. Leave out what was not sensed, and use a nearby origin.")
     return x
 
 
@@ -178,7 +192,7 @@ class Robot:
         landmarks: Sequence[Point] = (),
         team_size: int | None = None,
     ) -> int:
-        """The action, 0 to 4, from readings in any one frame that is not rotated. Things beyond the radius are ignored.
+        """The action, 0 to 4, from readings whose origin is the arena's centre. Things beyond the radius are ignored.
 
         In Target, pass `goal`, and each sensed agent as (position, velocity, goal). In the other tasks an agent is
         (position, velocity); `landmarks` are the sensed goals and the nearest one (Coverage), the centre (Formation)
@@ -195,8 +209,11 @@ class Robot:
         if task == "target":  # other `landmarks` are goals whose owners are out of range
             marks = torch.cat([team[:, 2], marks])
         things = numbers("obstacles", obstacles, -1, 2)
-        if args.information == "global" and (len(team), len(things)) != (args.num_agents, args.num_obstacles):
-            raise ValueError(f"This policy needs all {args.num_agents - 1} other agents and {args.num_obstacles} obstacles.")
+        everything = args.num_agents, args.num_obstacles, {"formation": 1, "line": 2}.get(task, args.num_agents)
+        if args.information == "global" and (len(team), len(things), len(marks)) != everything:
+            raise ValueError(
+                "This policy needs all {} agents, itself included, {} obstacles and {} goals.".format(*everything)
+            )
         view, moves = sensing.sense(
             envs.Scene(*(x[..., None] for x in (team[:, 0], team[:, 1], marks, things))), args, team_size
         )
@@ -212,7 +229,7 @@ def load_policy(run_dir: str | Path, seed: int = 0) -> Callable[..., Any]:
     For InforMARL it is a Robot. For IA-MARL it is `policy(agent, observation)`, where `agent` counts from 0 and the
     observation is flat; it returns the action as a list in [-1, 1], or for a Discrete space its index from 0.
     """
-    saved = runlog.load_checkpoint(Path(run_dir).expanduser())
+    saved = open_run(run_dir)
     if seed not in range(saved["args"]["num_seeds"]) or seed in saved["diverged"]:
         raise UserError(f"{run_dir} has {saved['args']['num_seeds']} seeds, counted from 0; {saved['diverged']} diverged.")
     if saved["script"] == "informarl":
@@ -224,7 +241,7 @@ def load_policy(run_dir: str | Path, seed: int = 0) -> Callable[..., Any]:
         if agent not in range(len(obs_sizes)):
             raise ValueError(f"`agent` counts from 0 to {len(obs_sizes) - 1}, in the environment's order, not {agent!r}.")
         obs = torch.zeros(len(obs_sizes), max(obs_sizes), agents.args.num_seeds)
-        obs[agent, : obs_sizes[agent], seed] = numbers("observation", observation, obs_sizes[agent])
+        obs[agent, : obs_sizes[agent], seed] = numbers("observation", observation, obs_sizes[agent], limit=torch.inf)
         action = agents.act(obs)[agent, : action_sizes[agent], seed]
         return int(action.argmax()) if discrete[agent] else action.tolist()
 

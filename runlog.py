@@ -67,7 +67,7 @@ class RunArgs:
     """the W&B team"""
 
 
-# A resumed run may differ in these, since none of them changes what is being learnt.
+# A resumed run may differ in these. A larger total extends it, and the rest do not change what is learnt.
 MAY_CHANGE = {field.name for field in dataclasses.fields(RunArgs)} - {"seed", "num_seeds", "fast_matmul"} | {"total_timesteps"}
 
 
@@ -84,6 +84,7 @@ def cli(main: Callable[[Any], Any], schema: type) -> None:
         torch.set_float32_matmul_precision("medium" if args.fast_matmul else "highest")
         if args.cuda and torch.cuda.is_available():
             torch.set_default_device("cuda")
+            torch.backends.cudnn.allow_tf32 = args.fast_matmul  # or a GRU would use it unasked
         main(args)
     except (UserError, OSError) as error:
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -162,7 +163,8 @@ def lock(file: IO[Any]) -> None:
 
 def load_checkpoint(run_dir: str | Path) -> dict[str, Any]:
     """Open a run's checkpoint on the CPU, wherever it was written. It holds only tensors and plain values."""
-    path = Path(run_dir) if Path(run_dir).is_file() else Path(run_dir) / "checkpoint.pt"
+    path = Path(run_dir).expanduser()
+    path = path if path.is_file() else path / "checkpoint.pt"
     if not path.is_file():
         raise UserError(f"There is no checkpoint.pt in {run_dir}. Give the folder of a run, such as runs/<name>.")
     try:
@@ -390,7 +392,7 @@ class Run:
         print(f"Finished in {summary['seconds']:.0f} s at {summary['steps_per_second']:,.0f} steps/s. Without exploration:")
         for name, values in (scores | yardsticks).items():
             spread = f"  (seeds: {' '.join(f'{x:.3g}' for x in values.tolist())})" if len(values) > 1 else ""
-            print(f"  {name:<32}{values.nanmean():9.3f}{spread}")
+            print(f"  {name:<38}{values.nanmean():9.3f}{spread}")
         if self.diverged:
             raise UserError(f"Seeds {self.diverged} diverged and are null in summary.json. Lower --learning-rate.")
         return summary

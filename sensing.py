@@ -39,9 +39,8 @@ def neighbours(scene: envs.Scene, args: Any) -> tuple[Tensor, Tensor, Tensor, Te
     # Goals cannot be hit, so the tuned features spend no edge on them. The slides' neighbourhood input has none either.
     with_goals = args.features == "paper" and args.information != "neighbourhood"
     entities = torch.cat([scene.pos, scene.obstacles, scene.landmarks][: 2 + with_goals])
-    count, radius = {"global": (len(entities), envs.ABSENT / 2), "local": (0, 0)}.get(
-        args.information, (args.max_neighbours, args.radius)
-    )
+    counts = {"graph": args.max_neighbours, "global": len(entities), "local": 0, "neighbourhood": args.neighbourhood_size}
+    count, radius = counts[args.information], envs.ABSENT / 2 if args.information == "global" else args.radius
     index, distance = envs.nearest(scene.pos, entities, count, skip_self=True)
     if args.information == "neighbourhood":  # its input has a fixed width, however few entities there are
         missing = (0, 0, 0, count - index.shape[1])

@@ -162,7 +162,9 @@ def test_reordering_entities_changes_nothing(recipe, task):
     args = recipe(env_id=task, num_agents=6)
     learner, world, order = informarl.Learner(args), moving(args, 8), torch.randperm(6)
     torch.nn.init.normal_(learner.actor.head.weight)
-    landmarks = world.landmarks[order] if task == "target" else world.landmarks.flip(0) if task == "coverage" else world.landmarks
+    landmarks = (
+        world.landmarks[order] if task == "target" else world.landmarks.flip(0) if task == "coverage" else world.landmarks
+    )
     shuffled = envs.Scene(world.pos[order], world.vel[order], landmarks, world.obstacles.flip(0))
     torch.testing.assert_close(logits(learner.actor, shuffled), logits(learner.actor, world)[:, order], atol=1e-4, rtol=1e-4)
     views = (sensing.View(*(x.unsqueeze(-4) for x in sensing.sense(w, args)[0])) for w in (world, shuffled))
@@ -253,6 +255,67 @@ def test_the_learner_replays_the_memory_that_the_agents_had():
     torch.testing.assert_close(
         actor(sensing.View(*(x.narrow(-3, 1, 1) for x in view)))[0], actor(view)[0][:, 1:], atol=1e-4, rtol=0
     )
+
+
+def test_exploration_draws_from_the_softmax():
+    actor = random_actor(Args())
+    view = sensing.sense(envs.Scene(*(x.expand(-1, -1, 4000) for x in moving(Args(), 1))), Args())[0]
+    torch.nn.init.zeros_(actor.head.weight)
+    actor.head.bias.data = torch.tensor([0.5, 0.3, 0.1, 0.07, 0.03]).log()
+    shares = informarl.act(actor, view, None, explore=True)[0].flatten().bincount() / 12000
+    assert shares.tolist() == pytest.approx([0.5, 0.3, 0.1, 0.07, 0.03], abs=0.012)
+
+
+def test_agents_carry_their_memory_through_training_and_scoring():
+    args = PaperArgs()
+    actor, env = random_actor(args), informarl.make_env(args, 4)
+    actor.head.weight.data *= 1e5  # so sure of itself that a sample is the likeliest action
+    with runlog.seeded(5):
+        played = informarl.rollout(env, actor, env.reset())
+    assert (actor(played.view)[0][:25].argmax(3, keepdim=True) == played.actions).all()
+    assert informarl.evaluate(actor, args, 4, 5)["return"] == pytest.approx(played.rewards.sum(0).mean().item(), abs=1e-3)
+
+
+@pytest.mark.parametrize("task, on_place", [("target", 5), ("formation", 5 + 5 * 0.6)])
+def test_the_training_reward_is_the_official_one_with_the_stated_shaping(task, on_place):
+    args = Args(env_id=task, num_agents=1)
+    actor, env = random_actor(args), informarl.make_env(args, 1)
+    actor.head.bias.data[0] = 1e4  # it never moves
+    for obstacle, expected in ([9, 9], on_place), ([0.52, 0], on_place - 10):
+        start = scene([[0.52, 0]], [[0.5 * (task == "target"), 0]], [obstacle])
+        assert informarl.rollout(env, actor, start).rewards[0].item() == pytest.approx(expected, abs=0.01)
+
+
+def test_the_teams_value_is_the_same_for_a_team_twice_over():
+    args = PaperArgs(num_layers=1)
+    critic, view = informarl.Learner(args).critic, sensing.sense(moving(args, 2), args)[0]
+    once, twice = (sensing.View(*(torch.cat([x] * n, -2).unsqueeze(-4) for x in view)) for n in (1, 2))
+    torch.testing.assert_close(critic(once)[0], critic(twice)[0])
+
+
+def test_near_field_features_look_ahead_to_a_collision():
+    def closeness_after_one_step(speed):  # of a neighbour 0.15 away along the direction of the goal
+        world = scene([[0, 0], [0.15, 0]], [[1, 0], [1, 1]], velocities=[[speed, 0.0], [-speed, 0.0]])
+        return sensing.sense(world, Args())[0].nodes[0, 0, 0, 9].item()
+
+    assert [closeness_after_one_step(v) for v in (1.0, 0.0, -1.0)] == pytest.approx([1, 1 / (1 + 1.5**2), 1 / (1 + 3**2)])
+
+
+@pytest.mark.parametrize("task", envs.TASKS)
+def test_the_local_control_learns_nothing_of_others_through_its_claim(task):
+    args = Args(env_id=task, information="local")
+    actor, world = random_actor(args), moving(args, 50)
+    other = world._replace(pos=torch.cat([world.pos[:1], -world.pos[1:]]))
+    torch.testing.assert_close(logits(actor, other)[:, 0], logits(actor, world)[:, 0])
+
+
+def test_goals_are_as_near_in_any_large_arena_as_in_the_standard_one():
+    def mean_distance(size):
+        env = envs.Navigation(1000, arena_size=size)
+        env.reset()
+        return env.to_go.mean().item()
+
+    assert [mean_distance(size) for size in (1.49, 1.51, 10)] == pytest.approx([mean_distance(1)] * 3, rel=0.08)
 
 
 def test_ppo_losses_match_torch_distributions():
@@ -347,6 +410,13 @@ def test_every_task_and_control_trains_and_reloads(tmp_path, recipe, task, infor
     summary = train(tmp_path, recipe, env_id=task, information=information, random_obstacles=True)
     again = played(tmp_path, episodes=5, seed=informarl.stream(recipe(), 0, "score"))
     assert again == {name: x[0] for name, x in summary["eval"].items()}
+
+
+def test_the_step_size_falls_linearly_unless_told_not_to(tmp_path):
+    for anneal, expected in (True, [0.004, 0.003, 0.002, 0.001]), (False, [0.004] * 4):
+        train(tmp_path / str(anneal), learning_rate=0.004, anneal_lr=anneal, total_timesteps=400)
+        rows = runlog.load_checkpoint(tmp_path / str(anneal))["rows"]
+        assert [row["charts/learning_rate"] for row in rows] == pytest.approx(expected)
 
 
 def test_a_seed_of_a_run_is_the_run_of_that_seed(tmp_path):
@@ -445,6 +515,7 @@ def test_play_scores_crosses_draws_and_loads_ia_marl(tmp_path):
         ({"p_missing": 1.0}, "probability"),
         ({"num_agents": 200}, "--arena-size"),
         ({"total_timesteps": 50}, "single update"),
+        ({"information": "local", "num_layers": 2}, "--num-layers has no effect"),
         ({"num_minibatches": 9}, "--num-envs"),
         ({"radius": math.nan}, "--radius"),
         ({"num_envs": 10**8, "total_timesteps": 10**10}, "GB"),
