@@ -287,7 +287,7 @@ def test_the_training_reward_is_the_official_one_with_the_stated_shaping(task, o
 
 
 def test_the_teams_value_is_the_same_for_a_team_twice_over():
-    args = PaperArgs(num_layers=1)
+    args = PaperArgs(num_layers=1, layer_norm=False)  # a LayerNorm would hide a sum
     critic, view = informarl.Learner(args).critic, sensing.sense(moving(args, 2), args)[0]
     once, twice = (sensing.View(*(torch.cat([x] * n, -2).unsqueeze(-4) for x in view)) for n in (1, 2))
     torch.testing.assert_close(critic(once)[0], critic(twice)[0])
