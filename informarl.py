@@ -144,7 +144,6 @@ class PaperArgs(Args):
     gamma: float = 0.99
     gae_lambda: float = 0.95
     clip_vloss: bool = True
-    ent_coef: float = 0.01
 
 
 RECIPES = {"tuned": Args, "paper": PaperArgs}
@@ -340,10 +339,8 @@ class Learner(nn.Module):
         example = sensing.sense(make_env(args, 1).reset(), args)[0]
         self.actor, self.critic = Network(args, example, critic=False), Network(args, example, critic=True)
         self.moments = stacked.Moments(1, 1)
-        self.learning_rate = torch.tensor(args.learning_rate)  # a tensor, so that a CUDA graph sees it change
-        self.adam = torch.optim.Adam(
-            self.parameters(), self.learning_rate, eps=1e-5, fused=True, capturable=example.own.is_cuda
-        )
+        rate = torch.tensor(args.learning_rate)  # a tensor, so that a CUDA graph sees it change
+        self.adam = torch.optim.Adam(self.parameters(), rate, eps=1e-5, fused=True, capturable=example.own.is_cuda)
         self.imputer: Any = None
         if self.link.lossy and args.imputer != "none" and args.update_rule != "drop":
             import imputers

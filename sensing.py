@@ -75,8 +75,10 @@ def claim(scene: envs.Scene, args: Any, team_size: int) -> tuple[Annotated[Tenso
         index, distance = envs.nearest(pos, scene.landmarks, count)
         places, known = envs.pick(scene.landmarks, index), distance < radius
         known[:, :1] = True  # the nearest goal is part of the local observation
-    else:  # Formation's polygon turns with the agents, so each lays it out from those that it senses
-        turn = polygon_turn(envs.pick(pos + 0.03 * scene.vel, index) - scene.landmarks[0], present, team_size)
+    else:
+        turn: Tensor | float = 0.0
+        if args.env_id == "formation":  # the polygon turns with the agents, so each lays it out from those that it senses
+            turn = polygon_turn(envs.pick(pos + 0.03 * scene.vel, index) - scene.landmarks[0], present, team_size)
         places = envs.slots(args.env_id, scene.landmarks, team_size, args.arena_size, turn).expand(N, -1, -1, -1)
         known = torch.ones_like(places[:, :, 0], dtype=torch.bool)
     # Squared distances favour paths that do not cross. An unsensed agent, or an unknown place, costs the same in
