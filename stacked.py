@@ -40,9 +40,11 @@ class MLP(nn.Module):
     def forward(self, x: Annotated[Tensor, "G F B"], frozen: bool = False) -> Annotated[Tensor, "G out B"]:
         """With `frozen`, gradients still flow to x but none is computed for the weights."""
         params = self.constants if frozen else self.params
+        if rounded := torch.get_float32_matmul_precision() == "medium":  # --fast-matmul; Adam's weights stay float32
+            x, *params = (part.bfloat16() for part in (x, *params))
         for k in range(0, len(params), 2):
             x = torch.baddbmm(params[k + 1], params[k], x.relu_() if k else x)
-        return x
+        return x.float() if rounded else x
 
 
 class Adam(nn.Module):
