@@ -390,8 +390,7 @@ def load_opponents(args: Args) -> list[Agents]:
     for run_dir in args.against:
         saved = runlog.load_checkpoint(run_dir)
         opponents.append(theirs := load_agents(run_dir, saved))
-        progress = saved["state"]["learner"]
-        if progress["pretrain_left"] > 0 or progress["steps"].min() < theirs.args.total_timesteps:
+        if runlog.progress(saved) < theirs.args.total_timesteps:
             raise runlog.UserError(f"The opponents in {run_dir} have not finished training. Finish that run with --resume.")
         for name in "env_id", "num_predators", "num_seeds":
             if (value := getattr(theirs.args, name)) != getattr(args, name):
@@ -458,7 +457,7 @@ def check(args: Args) -> None:
         ("num_predators", args.env_id == "tag"),
         ("env_kwargs", external),
     ):
-        if not applies and getattr(args, name) != getattr(Args, name):
+        if not applies and runlog.given(args, name):
             raise runlog.UserError(f"{runlog.flag(name)} does not apply to --env-id {args.env_id}. Leave it out.")
 
 

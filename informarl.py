@@ -213,10 +213,10 @@ class Graph(nn.Module):
 class Network(nn.Module):
     """The actor, with five logits, or the critic, with one value. Each has a graph network of its own."""
 
-    def __init__(self, args: Args, example: View, critic: bool) -> None:
+    def __init__(self, args: Args, example: View, critic: bool, graph: Any = None) -> None:
         super().__init__()
-        self.args, self.critic = args, critic
-        self.graph = Graph(args, example.own.shape[-1], example.nodes.shape[-1]) if args.information == "graph" else None
+        self.args, self.critic, graph = args, critic, Graph if args.information == "graph" else graph
+        self.graph = graph and graph(args, example.own.shape[-1], example.nodes.shape[-1])
         size = self.inputs(example).shape[-1]
         self.trunk = nn.Sequential(
             nn.LayerNorm(size) if args.layer_norm else nn.Identity(), *stages(args, size, args.hidden_size)
@@ -231,8 +231,8 @@ class Network(nn.Module):
 
     def inputs(self, view: View) -> Annotated[Tensor, "T E Nor1 size"]:
         team = self.critic and self.args.reward == "team"  # the team has one reward, so it needs only one value
-        if self.graph is None:  # the controls: the same neighbours' features, laid end to end
-            flat = torch.cat([view.own, *view.nodes], -1)
+        if self.graph is None:  # the controls
+            flat = sensing.flat(view)
             if team:  # as in MAPPO, the critic reads every agent's input
                 return flat.flatten(-2).unsqueeze(-2)
             return torch.cat([flat, flat.mean(-2, keepdim=True).expand_as(flat)], -1) if self.critic else flat
@@ -333,11 +333,13 @@ def critic_loss(critic: Network, view: View, batch: Batch) -> Tensor:
 class Learner(nn.Module):
     """One seed: its actor and critic, their optimiser, the scale of its returns and, on a lossy link, its imputer."""
 
-    def __init__(self, args: Args) -> None:
+    logged: tuple[str, ...] = "losses/policy_loss", "losses/value_loss", "losses/entropy", "charts/usable_share"
+
+    def __init__(self, args: Args, network: Any = Network) -> None:
         super().__init__()
         self.args, self.link = args, envs.Link.from_flags(args, args.num_agents)
         example = sensing.sense(make_env(args, 1).reset(), args)[0]
-        self.actor, self.critic = Network(args, example, critic=False), Network(args, example, critic=True)
+        self.actor, self.critic = network(args, example, critic=False), network(args, example, critic=True)
         self.moments = stacked.Moments(1, 1)
         rate = torch.tensor(args.learning_rate)  # a tensor, so that a CUDA graph sees it change
         self.adam = torch.optim.Adam(self.parameters(), rate, eps=1e-5, fused=True, capturable=example.own.is_cuda)
@@ -346,7 +348,7 @@ class Learner(nn.Module):
             import imputers
 
             self.imputer = imputers.make(args.imputer, 1, torch.zeros(example.own.shape[-1] + 6, dtype=torch.long), 1, 1)
-        self.stats = nn.Buffer(torch.zeros(5))  # actor loss, critic loss, entropy, usable share, imputation error
+        self.stats = nn.Buffer(torch.zeros(5))  # the latest of each `logged` number, and the imputation error
 
     def receive(self, sent: Rollout, train_imputer: bool = True) -> tuple[Rollout, Tensor, Tensor]:
         """The wall: lose records, then fill the holes. Returns the rollout as the learner has it, the steps whose
@@ -378,13 +380,10 @@ class Learner(nn.Module):
         # A lost neighbourhood stays empty. What a neighbour's record says of this agent did arrive, and is kept there.
         view = View(table[..., :-6], *(x * seen for x in sent.view[1:]))
         received = Rollout(view, table[:T, ..., -6:-1].argmax(3, keepdim=True), table[:T, ..., -1:])
-        mine = arrived[:T]
         if self.imputer is not None:
-            return received, everything, everything if rule == "all" else mine
-        known = mine & seen[1:]  # Eq. 15 of IA-MARL: delta_t needs the next observation too
-        if rule == "drop":
-            known = known.all(2, keepdim=True).expand_as(known)
-        elif self.args.reward == "team":  # the sum needs every agent's term
+            return received, everything, everything if rule == "all" else arrived[:T]
+        known = link.usable(arrived[..., 0].transpose(0, 1), acted, rule).transpose(0, 1)[:T, ..., None]  # IA-MARL's Eq. 15
+        if self.args.reward == "team":  # the sum needs every agent's term
             known = known & earned[:T].all(2, keepdim=True)
         return received, known, known
 
@@ -417,12 +416,15 @@ class Learner(nn.Module):
             for episodes in torch.rand(args.num_envs).argsort().tensor_split(args.num_minibatches):
                 mb_view, mb = View(*(x.index_select(-3, episodes) for x in view)), Batch(*(x[:, episodes] for x in batch))
                 (policy_loss, entropy), value_loss = actor_loss(self.actor, mb_view, mb), critic_loss(self.critic, mb_view, mb)
-                self.adam.zero_grad()
-                (policy_loss + value_loss).backward()  # the two share no weight, so each gets only its own gradient
-                for net in self.actor, self.critic:
-                    nn.utils.clip_grad_norm_(net.parameters(), args.max_grad_norm, foreach=True)
-                self.adam.step()
+                self.descend(policy_loss + value_loss)  # the two share no weight, so each gets only its own gradient
         self.stats[:3] = torch.stack([policy_loss, value_loss, entropy]).detach()
+
+    def descend(self, loss: Tensor) -> None:
+        loss.backward()
+        for net in self.actor, self.critic:
+            nn.utils.clip_grad_norm_(list(net.parameters()), self.args.max_grad_norm, foreach=True)
+        self.adam.step()
+        self.adam.zero_grad()
 
 
 @torch.no_grad()
@@ -437,7 +439,7 @@ def evaluate(actor: Any, args: Args, episodes: int, seed: int, watch: Any = lamb
             env, memory = make_env(args, min(at_once, episodes - done)), None
             env.reset()
             for _ in range(envs.EPISODE_LENGTH):
-                if not isinstance(actor, Network):
+                if not isinstance(actor, nn.Module):
                     env.step(actor(env))
                 else:
                     view, moves = sensing.sense(env.scene, args)
@@ -453,20 +455,20 @@ def stream(args: Args, k: int, purpose: str, iteration: int = 0) -> int:
     return hash((args.seed + k, ("start", "train", "log", "score").index(purpose), iteration)) % 2**32
 
 
-def load_actors(saved: dict[str, Any]) -> list[Network]:
+def load_actors(saved: dict[str, Any], schema: Any = None, network: Any = Network) -> list[Network]:
     """Every seed's actor, from an opened checkpoint."""
-    flags = {name: value for name, value in saved["args"].items() if hasattr(Args, name)}  # a variant may have more
-    args, actors = RECIPES[flags["recipe"]](**flags), []
+    schema, actors = schema or RECIPES[saved["args"]["recipe"]], []
+    args = schema(**{name: value for name, value in saved["args"].items() if hasattr(schema, name)})  # a variant may have more
     with runlog.seeded(0):
         example = sensing.sense(make_env(args, 1).reset(), args)[0]
         for tensors in saved["state"]["learners"]:
-            actors.append(Network(args, example, critic=False))
+            actors.append(network(args, example, critic=False))
             actors[-1].load_state_dict({name: tensors["actor." + name] for name in actors[-1].state_dict()})
     return actors
 
 
 def check(args: Args) -> None:
-    if type(args) is not RECIPES[args.recipe]:
+    if args.recipe != type(args).recipe:
         raise runlog.UserError(f"For the {args.recipe} recipe's defaults, use {RECIPES[args.recipe].__name__}(...).")
     counts = "num_seeds num_agents num_layers num_heads graph_width hidden_size total_timesteps num_envs update_epochs"
     counts += " num_minibatches eval_every eval_episodes radius learning_rate clip_coef max_grad_norm"
@@ -477,9 +479,8 @@ def check(args: Args) -> None:
     applies = dict.fromkeys(("max_neighbours", "num_layers", "num_heads", "graph_width"), args.information == "graph")
     applies |= {"radius": args.information in ("graph", "neighbourhood"), "imputer": args.update_rule != "drop"}
     applies |= {"neighbourhood_size": args.information == "neighbourhood", "centring": args.env_id == "formation"}
-    for name, used in applies.items():
-        if not used and getattr(args, name) != getattr(type(args), name):
-            raise runlog.UserError(f"{runlog.flag(name)} has no effect beside the other flags of this run. Leave it out.")
+    if idle := [name for name, used in applies.items() if not used and runlog.given(args, name)]:
+        raise runlog.UserError(f"{runlog.flag(idle[0])} has no effect beside the other flags of this run. Leave it out.")
     runlog.require(args, "num_minibatches", f"at most --num-envs, {args.num_envs}", lambda x: x <= args.num_envs)
     per_rollout = args.num_envs * envs.EPISODE_LENGTH
     runlog.require(
@@ -503,14 +504,14 @@ def check(args: Args) -> None:
     runlog.require_memory(4 * floats, "Lower --num-envs, --num-agents or --num-seeds.")
 
 
-def train(args: Args) -> dict[str, Any]:
+def train(args: Args, make_learner: Any = Learner, name: str = "informarl") -> dict[str, Any]:
     check(args)
     learners, seeds = [], range(args.num_seeds)
     with runlog.checking_input():
         env = make_env(args, args.num_envs)
         for k in seeds:
             torch.manual_seed(stream(args, k, "start"))
-            learners.append(Learner(args))
+            learners.append(make_learner(args))
         start = env.reset()  # layouts are copied into these tensors, where a CUDA graph finds them
     per_rollout, iteration = args.num_envs * envs.EPISODE_LENGTH, 0
     iterations = math.ceil(args.total_timesteps / per_rollout)
@@ -533,7 +534,7 @@ def train(args: Args) -> dict[str, Any]:
         moments = [learner.adam.state_dict()["state"] for learner in learners]
         return {"learners": [learner.state_dict() for learner in learners], "adam": moments, "iteration": iteration}
 
-    with runlog.Run("informarl", args, state) as run:
+    with runlog.Run(name, args, state) as run:
         if run.restored is not None:
             for learner, tensors, moments in zip(learners, run.restored["learners"], run.restored["adam"], strict=True):
                 learner.load_state_dict(tensors)
@@ -554,8 +555,7 @@ def train(args: Args) -> dict[str, Any]:
             step, stats = iteration * per_rollout, torch.stack([learner.stats for learner in learners], 1)
             if step // args.eval_every > (step - per_rollout) // args.eval_every or iteration == iterations:
                 with run.timed("evaluating"):
-                    names = "losses/policy_loss", "losses/value_loss", "losses/entropy", "charts/usable_share"
-                    row = {"charts/episodic_return": training_return} | dict(zip(names, stats, strict=False))
+                    row = {"charts/episodic_return": training_return} | dict(zip(learners[0].logged, stats, strict=False))
                     speed = step * len(seeds) / (run.seconds["sampling"] + run.seconds["learning"])
                     row["charts/SPS"] = torch.full_like(training_return, speed)
                     row["charts/learning_rate"] = torch.full_like(training_return, learning_rate)
@@ -574,8 +574,8 @@ def train(args: Args) -> dict[str, Any]:
         scripts: dict[str, Any] = {"told": envs.Navigation.script}
         if args.features == "tuned" and args.env_id != "target":  # how far the claim goes with no network at all
             scripts["claiming"] = lambda world: world.script(sensing.claim(world.scene, args, args.num_agents)[0])
-        for name, script in scripts.items():
-            yardsticks |= {f"{name}_script_{key}": x for key, x in scores(args.eval_episodes, "score", script).items()}
+        for kind, script in scripts.items():
+            yardsticks |= {f"{kind}_script_{key}": x for key, x in scores(args.eval_episodes, "score", script).items()}
         if learners[0].imputer is not None:
             for k, learner in enumerate(learners):  # on episodes that the imputer never learns from
                 torch.manual_seed(stream(args, k, "score"))

@@ -16,13 +16,15 @@ import torch
 import tyro
 from torch import Tensor
 
+import baselines_offpolicy
+import baselines_onpolicy
 import draw
 import envs
 import ia_marl
 import informarl
 import runlog
 import sensing
-from runlog import UserError
+from runlog import UserError, given
 
 Point = Sequence[float]
 
@@ -56,13 +58,21 @@ class Args:
     fast_matmul = False  # no flag: scores are taken at full precision
 
 
+NAVIGATION_SCRIPTS = ("informarl", "baselines_onpolicy", "baselines_offpolicy")
 NAVIGATION_FLAGS = ("num_agents", "num_obstacles", "random_obstacles", "arena_size", "hide_neighbours")
+
+
+def load_actors(saved: dict[str, Any]) -> list[Any]:
+    if saved["script"] == "informarl":
+        return informarl.load_actors(saved)
+    script: Any = baselines_onpolicy if saved["script"] == "baselines_onpolicy" else baselines_offpolicy
+    return informarl.load_actors(saved, script.flags(saved["args"]["algo"], saved["args"]["recipe"]), script.network)
 
 
 def score_navigation(args: Args, saved: dict[str, Any]) -> tuple[dict[str, Tensor], list[Any]]:
     if args.against:
         raise UserError(f"--against is for tag, and {args.run_dir} is a navigation run. Leave it out.")
-    actors = informarl.load_actors(saved)
+    actors = load_actors(saved)
     trained = actors[0].args
     changes: dict[str, Any] = {name: getattr(args, name) for name in NAVIGATION_FLAGS[:4] if given(args, name)}
     if "num_obstacles" in changes:  # a number that is asked for is that number, unless it is asked to vary
@@ -71,7 +81,8 @@ def score_navigation(args: Args, saved: dict[str, Any]) -> tuple[dict[str, Tenso
         changes["radius"] = 0.0
     world = dataclasses.replace(trained, **changes)
     resized = (world.num_agents, world.num_obstacles) != (trained.num_agents, trained.num_obstacles)
-    if trained.information == "global" and (resized or args.hide_neighbours):
+    any_size = saved["args"].get("algo") == "emp"  # it attends to every entity, however many
+    if trained.information == "global" and (resized and not any_size or args.hide_neighbours):
         raise UserError(
             f"This policy reads every entity of a world with {trained.num_agents} agents and {trained.num_obstacles} "
             "obstacles, and works in no other. Train one at the new size, or use --information graph, which takes any."
@@ -124,14 +135,9 @@ def score_ia_marl(args: Args, saved: dict[str, Any]) -> tuple[dict[str, Tensor],
     return scores, frames
 
 
-def given(args: Args, name: str) -> bool:
-    return getattr(args, name) != getattr(Args, name)
-
-
 def open_run(run_dir: str | Path) -> dict[str, Any]:
     saved = runlog.load_checkpoint(run_dir)
-    done = max((row["global_step"] for row in saved["rows"] if row["phase"] == "train"), default=0)
-    if done < (total := saved["args"]["total_timesteps"]):
+    if (done := runlog.progress(saved)) < (total := saved["args"]["total_timesteps"]):
         print(f"Note: {run_dir} has not finished. Its log ends at step {done:,} of {total:,}.", file=sys.stderr)
     return saved
 
@@ -143,7 +149,7 @@ def score(args: Args) -> dict[str, list[float | None]]:
     if gif is not None and (gif.exists() or not gif.parent.is_dir()):
         raise UserError(f"--gif needs a new file in a folder that exists, and {gif} is not that. Choose another name.")
     saved = open_run(args.run_dir)
-    scores, frames = (score_navigation if saved["script"] == "informarl" else score_ia_marl)(args, saved)
+    scores, frames = (score_navigation if saved["script"] in NAVIGATION_SCRIPTS else score_ia_marl)(args, saved)
     if gif is not None:
         with gif.open("xb") as file:
             frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=100, loop=0)
@@ -232,8 +238,10 @@ def load_policy(run_dir: str | Path, seed: int = 0) -> Callable[..., Any]:
     saved = open_run(run_dir)
     if seed not in range(saved["args"]["num_seeds"]) or seed in saved["diverged"]:
         raise UserError(f"{run_dir} has {saved['args']['num_seeds']} seeds, counted from 0; {saved['diverged']} diverged.")
-    if saved["script"] == "informarl":
-        return Robot(informarl.load_actors(saved)[seed])
+    if saved["args"].get("static_graph"):
+        raise UserError(f"{run_dir} keeps the whole team's first graph, so no robot can run it alone. Train a dynamic GPG.")
+    if saved["script"] in NAVIGATION_SCRIPTS:
+        return Robot(load_actors(saved)[seed])
     agents = ia_marl.load_agents(str(run_dir), saved)
     obs_sizes, action_sizes, discrete = agents.spaces
 

@@ -56,7 +56,7 @@ class RunArgs:
     cuda_graphs: bool = False
     """on a GPU, record each step once and replay it"""
     fast_matmul: bool = False
-    """round the inputs of matrix products to bfloat16 or TF32, on processors where that is faster"""
+    """compute matrix products in bfloat16 or TF32: up to twice as fast where the processor has them, else slower"""
     checkpoint_seconds: float = 300
     """seconds between checkpoints; Ctrl-C and SIGTERM also write one"""
     track: bool = False
@@ -109,6 +109,11 @@ def checking_input() -> Iterator[None]:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def given(args: Any, name: str) -> bool:
+    """Whether a flag differs from its default."""
+    return getattr(args, name) != getattr(type(args), name)
 
 
 def require(args: Any, names: str, wanted: str, holds: Callable[[Any], bool]) -> None:
@@ -180,6 +185,11 @@ def load_checkpoint(run_dir: str | Path) -> dict[str, Any]:
     if saved["format_version"] != FORMAT_VERSION:
         raise UserError(f"{path} has format {saved['format_version']}; this code reads {FORMAT_VERSION}. Update the code.")
     return saved
+
+
+def progress(saved: dict[str, Any]) -> int:
+    """The last logged step of an opened checkpoint. The run has finished once this reaches its --total-timesteps."""
+    return max((row["global_step"] for row in saved["rows"] if row["phase"] == "train"), default=0)
 
 
 def provenance() -> dict[str, Any]:

@@ -31,6 +31,11 @@ class View(NamedTuple):
     sender: Annotated[Tensor, "K B N 1"]  # the neighbour's number: agents first, then obstacles, then goals
 
 
+def flat(view: View) -> Annotated[Tensor, "... N O+K*F"]:
+    """For networks without a graph: the local observation and the neighbours' features, laid end to end."""
+    return torch.cat([view.own, *view.nodes], -1) if len(view.nodes) else view.own
+
+
 def neighbours(scene: envs.Scene, args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Every entity's position (V, 2, B), and each agent's edges: index, distance and whether sensed, each (N, K, B).
 

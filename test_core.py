@@ -333,6 +333,15 @@ def flat(module: nn.Module) -> torch.Tensor:
     return nn.utils.parameters_to_vector(module.parameters()).detach()
 
 
+def test_fast_matmul_rounds_outputs_and_gradients_a_little():
+    net, x, results = stacked.MLP(3, [6, 32, 2]), torch.randn(3, 6, 50), []
+    for precision in "highest", "medium":
+        torch.set_float32_matmul_precision(precision)
+        out = net(x)
+        results.append(torch.cat([out.flatten(), torch.autograd.grad(out.square().sum(), net.params)[2].flatten()]))
+    assert out.dtype == torch.float32 and 0 < (results[0] - results[1]).norm() < 0.02 * results[0].norm()
+
+
 @pytest.mark.parametrize("clip", [None, 0.5])
 def test_a_stacked_step_is_torch_adam_on_each_network_alone(clip, float64):
     """The rows' losses differ a millionfold, so a shared clip or mean would show. Each sits out steps of its own."""

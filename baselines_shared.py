@@ -1,0 +1,61 @@
+"""What the baselines of InforMARL have in common beyond informarl.py: their flags, and messages between agents.
+
+A baseline is a network and a loss. Sensing, rollouts, evaluation, the loop and the run folder are informarl.py's own,
+so no method can gain or lose by them. Shapes: T steps, E episodes, N agents, C channels.
+"""
+
+import argparse
+import dataclasses
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import torch
+import tyro
+from torch import Tensor
+
+import informarl
+import runlog
+from sensing import View
+
+# --recipe sets the problem that a baseline is given. How it learns stays its own affair.
+FROM_RECIPE = "recipe features reward collision_weight centring time_limit_ends gamma total_timesteps".split()
+LOSS_FLAGS = "p_missing p_missing_per_agent burst_length lose imputer update_rule"
+GLOBAL, NEIGHBOURHOOD = {"information": "global"}, {"information": "neighbourhood", "neighbourhood_size": 5}
+
+
+def schema(base: type, recipe: str, defaults: dict[str, Any], unused: str) -> Any:
+    """The dataclass `base` with one method's defaults, and without the flags that would do nothing to it."""
+    defaults = {name: getattr(informarl.RECIPES[recipe], name) for name in FROM_RECIPE} | defaults
+    hidden = f"{unused} information max_neighbours num_layers num_heads graph_width cuda_graphs".split()
+    hidden += ["radius", "neighbourhood_size"] * (defaults["information"] == "global")
+    fields = [
+        (f.name, Annotated[f.type, tyro.conf.Suppress] if f.name in hidden else f.type, defaults.get(f.name, f.default))
+        for f in dataclasses.fields(base)
+    ]
+    return dataclasses.make_dataclass("Args", fields, bases=(base,), namespace={"__doc__": base.__doc__})
+
+
+def cli(train: Callable[[Any], Any], flags: Callable[[str, str], type], algos: list[str]) -> None:
+    """--algo and --recipe are read first, as they set the other flags' defaults. A misspelt one is left for tyro to name."""
+    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    peek.add_argument("--algo", nargs="?")
+    peek.add_argument("--recipe", nargs="?")
+    known = peek.parse_known_args()[0]
+    runlog.cli(train, flags(known.algo if known.algo in algos else algos[0], "paper" if known.recipe == "paper" else "tuned"))
+
+
+def check(args: Any) -> None:
+    if args.algo != type(args).algo or args.information == "graph":
+        raise runlog.UserError(f"For this method's defaults, build its settings with flags({args.algo!r})(...).")
+
+
+def links(view: View) -> Annotated[Tensor, "T E N N"]:
+    """Entry (i, j) is true if agent i senses agent j. These are the edges between agents of InforMARL's own graph."""
+    return ((view.sender == torch.arange(view.own.shape[-2])) & view.sensed).any(0)
+
+
+def listen(layer: informarl.Attention, h: Annotated[Tensor, "T E N C"], heard: Annotated[Tensor, "T E N N"]) -> Tensor:
+    """One round of messages: h_i <- ReLU(W1 h_i + sum_j alpha_ij W2 h_j), over the agents j that i hears."""
+    senders = h.movedim(2, 0).unsqueeze(3).expand(-1, *h.shape).flatten(1, 3)  # (N senders, T * E * N receivers, C)
+    mask = heard.movedim(3, 0).flatten(1)[..., None]
+    return layer(h.flatten(0, 2), senders, torch.zeros(mask.shape), mask).relu_().view(h.shape)
