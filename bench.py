@@ -27,46 +27,58 @@ import envs
 import ia_marl
 
 IA, NAV = "ia_marl.py --eval-episodes 5 --total-timesteps", "informarl.py --eval-episodes 5 --total-timesteps"
+ON, OFF = (f"baselines_{kind}policy.py --eval-episodes 5 --total-timesteps 16000" for kind in ("on", "off"))
 LOSSY = "--p-missing 0.2 --pretrain-episodes 0 --imputer"
 MPE2 = "--env-id mpe2.simple_speaker_listener_v4"
 SCENARIOS = ("speaker_listener", "tag", *envs.TASKS)
 CASES = {
-    "maddpg": f"{IA} 200000",
+    "maddpg": f"{IA} 100000",
     "maddpg 10 seeds": f"{IA} 40000 --num-seeds 10",
     "maddpg 100 seeds": f"{IA} 8000 --num-seeds 100",
-    "maddpg, two cores": f"{IA} 200000",
+    "maddpg, two cores": f"{IA} 100000",
     "maddpg 10 seeds, two cores": f"{IA} 40000 --num-seeds 10",
-    "maddpg --fast-matmul": f"{IA} 200000 --fast-matmul",
+    "maddpg --fast-matmul": f"{IA} 100000 --fast-matmul",
+    "maddpg 10 seeds --fast-matmul": f"{IA} 40000 --num-seeds 10 --fast-matmul",
     "maddpg 3 pairs": f"{IA} 20000 --num-pairs 3",
-    "maddpg tag": f"{IA} 60000 --env-id tag",
+    "maddpg tag": f"{IA} 40000 --env-id tag",
     "maddpg tag 9 predators": f"{IA} 8000 --env-id tag --num-predators 9",
-    "maddpg on mpe2": f"{IA} 40000 {MPE2}",
-    **{f"imputer {name}": f"{IA} 200000 {LOSSY} {name}" for name in "gain random token mean interpolate residual".split()},
-    "imputer residual, every 100": f"{IA} 200000 {LOSSY} residual --update-every 100",
-    "informarl": f"{NAV} 64000",
-    "informarl, two cores": f"{NAV} 64000",
+    "maddpg on mpe2": f"{IA} 30000 {MPE2}",
+    **{f"imputer {name}": f"{IA} 100000 {LOSSY} {name}" for name in "gain random token mean interpolate residual".split()},
+    "imputer residual, every 100": f"{IA} 100000 {LOSSY} residual --update-every 100",
+    "imputer residual, every 100, tag": f"{IA} 40000 {LOSSY} residual --update-every 100 --env-id tag",
+    "informarl": f"{NAV} 32000",
+    "informarl, two cores": f"{NAV} 32000",
     "informarl 10 agents": f"{NAV} 16000 --num-agents 10",
     "informarl 100 agents": f"{NAV} 2000 --num-agents 100 --num-obstacles 30 --arena-size 3.2 --num-envs 8",
-    **{f"informarl {task}": f"{NAV} 32000 --env-id {task}" for task in envs.TASKS[1:]},
-    "informarl lossy": f"{NAV} 64000 --p-missing 0.4",
-    "informarl paper": f"{NAV} 12800 --recipe paper",
-    "informarl paper 7 agents": f"{NAV} 6400 --recipe paper --num-agents 7",
+    **{f"informarl {task}": f"{NAV} 16000 --env-id {task}" for task in envs.TASKS[1:]},
+    "informarl lossy": f"{NAV} 32000 --p-missing 0.4",
+    "informarl lossy, residual": f"{NAV} 32000 --p-missing 0.4 --imputer residual",
+    "informarl paper": f"{NAV} 6400 --recipe paper",
+    "informarl paper 7 agents": f"{NAV} 3200 --recipe paper --num-agents 7",
+    "rmappo": f"{NAV} 16000 --information global --gru",
+    **{algo: f"{ON} --algo {algo}" for algo in ("gpg", "emp")},
+    **{algo: f"{OFF} --algo {algo}" for algo in ("rmaddpg", "rmatd3", "rvdn", "rqmix", "dgn_atoc")},
+    **{f"{algo}, JaxMARL's ratio": f"{OFF} --algo {algo} --batch-size 32 --update-every 208" for algo in ("rvdn", "rqmix")},
     "play 2 agents": "play 2 3 1 5000",  # agents, obstacles, arena, episodes; their rate counts each agent's steps
     "play 100 agents": "play 100 30 3.16 200",
     "play 1000 agents": "play 1000 300 10 20",
     **{f"simulator {name} {batch}": f"simulator {name} {batch}" for name in SCENARIOS for batch in (4, 128, 4096)},
+    "arithmetic limit": "limit",
+    "arithmetic limit, two cores": "limit",
     **{f"pettingzoo {name}": f"pettingzoo {name}" for name in ("tag", "target", "mpe2", "mpe2_losing_records")},
 }
+CAPTURABLE = "informarl($|,| 10 | lossy| paper)"  # matching and crowds wait for the CPU, so no CUDA graph can hold them
 # (numerator, denominator). A ratio is printed if both were run; peers get these names through --peer.
 RATIOS = [
     *[(ours, "agilerl speaker_listener") for ours in ("maddpg", "maddpg 10 seeds", "maddpg on mpe2")],
     ("maddpg", "benchmarl speaker_listener"),
     *[("maddpg tag", f"{peer} tag") for peer in ("agilerl", "benchmarl")],
-    *[(name, "agilerl speaker_listener") for name in CASES if name.startswith("informarl paper")],
+    *[(name, "agilerl speaker_listener") for name in CASES if name.startswith("informarl paper") or "JaxMARL" in name],
     *[(name, "arithmetic limit") for name in ("maddpg", "maddpg 10 seeds", "maddpg 100 seeds")],
-    *[(name, "maddpg") for name in CASES if name.startswith("imputer")],
+    *[(name, "maddpg tag" if name.endswith("tag") else "maddpg") for name in CASES if name.startswith("imputer")],
+    *[(name, name.removesuffix(" --fast-matmul")) for name in CASES if name.endswith("--fast-matmul")],
     *[(name, name.removesuffix(", two cores")) for name in CASES if name.endswith("two cores")],
-    ("informarl lossy", "informarl"),
+    *[(name, "informarl") for name in CASES if name.startswith("informarl lossy")],
     ("play 1000 agents", "play 100 agents"),
     ("pettingzoo mpe2_losing_records", "pettingzoo mpe2"),
     *[(f"simulator tag {n}", f"{peer} tag {n}") for peer in ("vmas", "jaxmarl") for n in (4, 128, 4096)],
@@ -82,8 +94,10 @@ class Args:
     """run the cases whose name matches this regular expression"""
     peer: tuple[str, ...] = ()
     """NAME=COMMAND pairs; the command's output must end with steps_per_s=NUMBER"""
+    repeat: str = ""
+    """time the cases and peers that match this three times, minutes apart, and keep the median"""
     cuda: bool = False
-    """train on the GPU, with CUDA graphs"""
+    """train on the GPU, with CUDA graphs where they apply"""
 
 
 def rate(work: Callable[[], Any], units: float, seconds: float = 2.0) -> float:
@@ -138,14 +152,12 @@ def limit() -> float:
         ia_marl.Learner(args, ia_marl.make_env(args, 1)[0]).learn()
     weights, x, out = torch.randn(2, 64, 64), torch.randn(2, 64, 1024), torch.empty(2, 64, 1024)
     flops = rate(lambda: torch.bmm(weights, x, out=out), 2 * 2 * 64 * 64 * 1024)
-    print(
-        f"An update is {counter.get_total_flops() / 1e6:.0f} MFLOP, and a core does {flops / 1e9:.0f} GFLOP/s.",
-        file=sys.stderr,
-    )
+    print(f"An update is {counter.get_total_flops() / 1e6:.0f} MFLOP, at {flops / 1e9:.0f} GFLOP/s.", file=sys.stderr)
     return 100 * flops / counter.get_total_flops()
 
 
-def measure(name: str, command: list[str], summary: Path) -> float:
+def measure(name: str, command: list[str], summary: Path) -> tuple[float, str]:
+    """The rate, and the case's row of the table."""
     cores = sorted(os.sched_getaffinity(0))[-2 if name.endswith("two cores") else -1 :]
     environment, start = os.environ | {"OMP_NUM_THREADS": str(len(cores))}, time.perf_counter()
     pinned = ["taskset", "-c", ",".join(map(str, cores)), *command]
@@ -157,26 +169,32 @@ def measure(name: str, command: list[str], summary: Path) -> float:
         sys.exit(f"Error: '{name}' failed, or did not print steps_per_s=NUMBER. Run it alone: {shlex.join(command)}")
     result = json.loads(summary.read_text()) if summary.exists() else {"steps_per_second": float(printed[-1])}
     start_up = f"{time.perf_counter() - start - result['seconds']:.1f}" if "seconds" in result else ""
-    print(f"| {name} | {result['steps_per_second']:,.0f} | {start_up} | {usage.ru_maxrss / 1024:.0f} |", flush=True)
-    return result["steps_per_second"]
+    row = f"| {name} | {result['steps_per_second']:,.0f} | {start_up} | {usage.ru_maxrss / 1024:.0f} |"
+    print(row, file=sys.stderr)
+    return result["steps_per_second"], row
 
 
 def main(args: Args) -> None:
     if not all("=" in peer for peer in args.peer):
         sys.exit('Error: a --peer is NAME=COMMAND, such as "agilerl tag=python driver.py --task tag".')
-    cases = {
-        name: case.split() for name, case in (CASES | {"arithmetic limit": "limit"}).items() if re.search(args.only, name)
-    }
-    rates, here = {}, Path(__file__).parent
+    peers = dict(peer.split("=", 1) for peer in args.peer)
+    names = [name for name in CASES if re.search(args.only, name)] + list(peers)
+    again = [name for name in names if args.repeat and re.search(args.repeat, name)]
+    timings: dict[str, list[tuple[float, str]]] = {name: [] for name in names}
+    for name in again + [name for name in names if name not in again] + again + again:
+        with tempfile.TemporaryDirectory() as folder:
+            if name in peers:
+                command = shlex.split(peers[name])
+            elif (words := CASES[name].split())[0].endswith(".py"):
+                device = ["--cuda-graphs"] * (words[0] == "ia_marl.py" or bool(re.match(CAPTURABLE, name)))
+                command = [sys.executable, str(Path(__file__).with_name(words[0])), *words[1:], "--run-dir", folder]
+                command += device if args.cuda else ["--no-cuda"]
+            else:
+                command = [sys.executable, __file__, "inside", *words]
+            timings[name].append(measure(name, command, Path(folder, "summary.json")))
+    rates = {name: sorted(timed)[len(timed) // 2][0] for name, timed in timings.items()}
     print("| Case | Steps/s | Start-up and exit, s | Peak MB |\n|---|---:|---:|---:|")
-    with tempfile.TemporaryDirectory() as folder:
-        for k, (name, words) in enumerate(cases.items()):
-            run, device = Path(folder, str(k)), ["--cuda-graphs"] if args.cuda else ["--no-cuda"]
-            command = [str(here / words[0]), *words[1:], "--run-dir", str(run), *device]
-            command = command if words[0].endswith(".py") else [__file__, "inside", *words]
-            rates[name] = measure(name, [sys.executable, *command], run / "summary.json")
-        for name, command_line in (peer.split("=", 1) for peer in args.peer):
-            rates[name] = measure(name, shlex.split(command_line), Path(folder, "none"))
+    print("\n".join(sorted(timed)[len(timed) // 2][1] for timed in timings.values()))
     print("\n| Speed of | Over | Ratio |\n|---|---|---:|")
     for ours, other in RATIOS:
         if ours in rates and other in rates:
