@@ -11,7 +11,6 @@ Shapes: T steps, E episodes, N agents, F inputs, C channels. All agents share th
 
 import copy
 from dataclasses import dataclass
-from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
@@ -36,26 +35,29 @@ class Args(informarl.Args):
     """the method; --algo NAME --help shows its flags and defaults"""
     buffer_size: int = 2000
     """episodes that the replay buffer holds"""
-    batch_size: int = 32
+    batch_size: int = 16
     """episodes in each update"""
     update_every: float = 100
     """environment steps between updates"""
-    tau: float = 0.05
+    tau: float = 0.1
     """how far a target network moves towards its network on each update"""
     exploration_steps: int = 50_000
     """steps over which the chance of a random action falls from 1 to 0.05"""
-    logit_penalty: float = 1e-3
+    logit_penalty: float = 0.01
     """weight of the actor's squared logits, which keeps its softmax from saturating"""
 
 
-RECURRENT = shared.GLOBAL | {"gru": True}
+RECURRENT = shared.GLOBAL | {"gru": True, "layer_norm": True}
 TEAM = RECURRENT | {"reward": "team", "imputer": "interpolate"}  # to split one reward among agents is what these two are for
 METHODS: dict[str, tuple[dict[str, Any], str]] = {  # each one's defaults, and the flags that it has no use for
     "rvdn": (TEAM, "reward logit_penalty"),
     "rqmix": (TEAM, "reward logit_penalty"),
     "rmaddpg": (RECURRENT, f"gru {shared.LOSS_FLAGS}"),
     "rmatd3": (RECURRENT, f"gru {shared.LOSS_FLAGS}"),
-    "dgn_atoc": (shared.NEIGHBOURHOOD | {"batch_size": 8}, f"gru layer_norm logit_penalty {shared.LOSS_FLAGS}"),
+    "dgn_atoc": (
+        shared.NEIGHBOURHOOD | {"batch_size": 8, "learning_rate": 1e-3},
+        f"gru layer_norm logit_penalty {shared.LOSS_FLAGS}",
+    ),
 }
 
 

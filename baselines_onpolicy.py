@@ -33,10 +33,10 @@ class Args(informarl.Args):
 PPO_FLAGS = "update_epochs num_minibatches gae_lambda clip_coef clip_vloss"
 METHODS: dict[str, tuple[dict[str, Any], str]] = {  # each one's defaults, and the flags that it has no use for
     "gpg": (
-        shared.NEIGHBOURHOOD | {"num_envs": 16, "num_minibatches": 1, "learning_rate": 1e-2},
+        shared.NEIGHBOURHOOD | {"num_envs": 8, "num_minibatches": 1},
         f"{PPO_FLAGS} gru layer_norm time_limit_ends",
     ),
-    "emp": (shared.GLOBAL | {"learning_rate": 3e-3}, "static_graph"),
+    "emp": (shared.GLOBAL | {"update_epochs": 2}, "static_graph"),
 }
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import torch
 import tyro
-from torch import Tensor
+from torch import Tensor, nn
 
 import informarl
 import runlog
@@ -54,8 +54,8 @@ def links(view: View) -> Annotated[Tensor, "T E N N"]:
     return ((view.sender == torch.arange(view.own.shape[-2])) & view.sensed).any(0)
 
 
-def listen(layer: informarl.Attention, h: Annotated[Tensor, "T E N C"], heard: Annotated[Tensor, "T E N N"]) -> Tensor:
-    """One round of messages: h_i <- ReLU(W1 h_i + sum_j alpha_ij W2 h_j), over the agents j that i hears."""
+def listen(layer: nn.Module, h: Annotated[Tensor, "T E N C"], heard: Annotated[Tensor, "T E N N"]) -> Tensor:
+    """One round of informarl.Attention between agents: h_i <- ReLU(W1 h_i + sum_j alpha_ij W2 h_j), over those heard."""
     senders = h.movedim(2, 0).unsqueeze(3).expand(-1, *h.shape).flatten(1, 3)  # (N senders, T * E * N receivers, C)
     mask = heard.movedim(3, 0).flatten(1)[..., None]
     return layer(h.flatten(0, 2), senders, torch.zeros(mask.shape), mask).relu_().view(h.shape)

@@ -252,7 +252,7 @@ class Network(nn.Module):
         return self.head(x).unflatten(0, inputs.shape[:3]), memory
 
 
-def act(actor: Network, view: View, memory: Tensor | None, explore: bool) -> tuple[Annotated[Tensor, "E N 1"], Tensor | None]:
+def act(actor: Any, view: View, memory: Tensor | None, explore: bool) -> tuple[Annotated[Tensor, "E N 1"], Tensor | None]:
     logits, memory = actor(View(*(x.unsqueeze(-4) for x in view)), memory)
     if explore:  # the Gumbel-max trick draws from softmax(logits)
         logits = logits - torch.rand_like(logits).clamp_(min=1e-20).log_().neg_().log_()
