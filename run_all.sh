@@ -1,0 +1,138 @@
+#!/usr/bin/env bash
+# Reproduce both papers, then draw every figure and table (docs/reproducing.md).
+#
+#   bash run_all.sh [--quick | --few-seeds] [--only NAME]... [--out DIR] [--jobs N] [--fast-matmul] [--slurm] [--dry-run]
+#
+#   --quick       a smoke run of everything, in minutes      --few-seeds    three seeds, but ten on speaker-listener
+#   --only        one of the experiments below               --out          where it all goes (default: runs/all)
+#   --jobs        runs at once (default: one for each core)  --fast-matmul  train MADDPG in bfloat16
+#   --slurm       submit job arrays                          --dry-run      list what is left to do, and stop
+#
+set -euo pipefail
+
+# Each experiment prints its runs, one a line: NAME SCRIPT FLAGS. A run that several of them print is made once.
+experiments=(fig2 fig3 fig4 fig5 fig6 fig7 motivation baselines paper_recipe scalability tasks kept heavy_loss navigation_loss)
+
+# IA-MARL
+fig2() { lossless pairs1; for p in 0.1 0.2 0.3 0.4; do for pre in pre0 "" pre10000; do ia pairs1 gain p$p $pre; done; done; }
+fig3() { for world in pairs2 tag3 tag4 tag5; do lossless $world; for p in 0.1 0.2 0.3; do ia $world gain p$p pre10000; done; done; }
+fig4() { lossless pairs1; for mask in "" nomask; do ia pairs1 gain p0.1 pre10000 $mask; ia pairs1 random p0.1 $mask; done; }
+fig5() { for world in pairs1 pairs2; do lossless $world; for p in 0.1 0.2; do ia $world gain p$p pre10000; ia $world drop p$p; done; done; }
+fig6() {
+    lossless pairs1
+    for p in 0.1 0.2; do for mask in "" nomask; do
+        ia pairs1 gain p$p pre10000 $mask; ia pairs1 random p$p $mask; ia pairs1 token p$p $mask
+    done; done
+}
+fig7() { for world in pairs1 tag3 tag4; do ia $world gain p0.1 pre10000; done; }
+
+# InforMARL
+short="--total-timesteps 200000 --eval-every 10000"
+rmappo="--information global --gru"
+motivation() {
+    nav target3 rmappo informarl.py $rmappo $short
+    nav target3 local informarl.py --information local --gru $short
+    for k in 1 3 5; do nav target3 nearest$k informarl.py --information neighbourhood --neighbourhood-size $k --gru $short; done
+}
+baselines() {
+    for world in target3 target7; do
+        nav $world informarl_short informarl.py $short
+        nav $world rmappo informarl.py $rmappo $short
+        nav $world gpg_static baselines_onpolicy.py --algo gpg --static-graph $short
+        for algo in gpg emp; do nav $world $algo baselines_onpolicy.py --algo $algo $short; done
+        for algo in rmaddpg rmatd3 rvdn rqmix dgn_atoc; do nav $world $algo baselines_offpolicy.py --algo $algo $short; done
+    done
+}
+paper_recipe() { nav target3 informarl_paper informarl.py --recipe paper; }
+scalability() { for n in 3 7 10; do nav target$n informarl informarl.py; test_with target${n}_informarl 3 7 10 15; done; }
+tasks() {
+    for task in coverage formation line; do
+        nav ${task}3 informarl informarl.py; test_with ${task}3_informarl 3 7
+        for n in 3 7; do nav $task$n rmappo informarl.py $rmappo; done
+    done
+}
+
+# Beyond the papers
+kept() {
+    ia pairs1 maddpg
+    for schedule in "" every100; do
+        for method in token random mean; do for p in 0.2 0.4; do ia pairs1 $method p$p $schedule; done; done
+        for method in gain drop interpolate; do for p in 0.2 0.4 0.6; do ia pairs1 $method p$p $schedule; done; done
+        for p in 0.4 0.7 0.8; do ia pairs1 residual p$p $schedule; done
+    done
+}
+heavy_loss() {
+    for world in pairs1 pairs2 tag5; do ia $world maddpg; done
+    ia pairs1 residual p0.7 every100; ia pairs1 residual p0.4 every100 bursts5
+    ia pairs2 residual p0.4 every100; ia tag5 residual p0.3 every100
+}
+navigation_loss() {
+    nav target7 informarl informarl.py
+    nav target7 informarl_masked_p0.4 informarl.py --p-missing 0.4
+    nav target7 informarl_residual_p0.4 informarl.py --p-missing 0.4 --imputer residual
+    nav target7 informarl_drop_p0.4 informarl.py --p-missing 0.4 --update-rule drop
+    for algo in rvdn rqmix; do
+        nav target3 $algo baselines_offpolicy.py --algo $algo $short
+        nav target3 ${algo}_residual_p0.4 baselines_offpolicy.py --algo $algo $short --p-missing 0.4 --imputer residual
+        nav target3 ${algo}_drop_p0.4 baselines_offpolicy.py --algo $algo $short --p-missing 0.4 --update-rule drop
+    done
+}
+
+lossless() { ia "$1" maddpg; ia "$1" ddpg; }
+ia() {  # WORLD WORD...: the words, joined by _, are the run's name, and each stands for some flags
+    local flags word
+    case $1 in
+        pairs*) flags="--num-seeds $pair_seeds --num-pairs ${1#pairs}" ;;
+        tag*) flags="--num-seeds $tag_seeds --env-id tag --num-predators ${1#tag}"
+            if [[ $2 != fixed* ]]; then  # both sides learn, so each is scored against fixed opponents
+                ia "$1" fixedpredators; ia "$1" fixedprey
+                flags+=" --against $1_fixedpredators/policy.pt $1_fixedprey/policy.pt"
+            fi ;;
+    esac
+    for word in "${@:2}"; do case $word in
+        maddpg) ;;
+        ddpg) flags+=" --critic local --learning-rate 0.01 --exploration-noise 0.3" ;;  # its best of the tuning grid
+        fixedpredators) flags+=" --seed 1000" ;;
+        fixedprey) flags+=" --seed 1000 --critic local" ;;
+        drop) flags+=" --update-rule drop" ;;
+        nomask) flags+=" --update-rule all" ;;
+        pre*) flags+=" --pretrain-episodes ${word#pre}" ;;  # without this word GAIN has 4,000
+        p0*) flags+=" --p-missing ${word#p}" ;;
+        every*) flags+=" --update-every ${word#every}" ;;
+        bursts*) flags+=" --burst-length ${word#bursts}" ;;
+        *) flags+=" --imputer $word" ;;
+    esac; done
+    echo "$(IFS=_; echo "$*") ia_marl.py $flags $precision $tiny_ia"
+}
+nav() { echo "$1_$2 ${*:3} --env-id ${1%%[0-9]*} --num-agents ${1##*[a-z]} --num-seeds $nav_seeds $tiny_nav"; }  # WORLD NAME COMMAND
+test_with() { for m in "${@:2}"; do echo "$1/tested$m play.py $1/policy.pt --num-agents $m $tiny_play"; done; }
+
+fail() { echo "Error: $*" >&2; exit 2; }
+protocol=full pair_seeds=10 tag_seeds=10 nav_seeds=5 precision="" tiny_ia="" tiny_nav="" tiny_play="" only=() options=()
+while (($#)); do
+    case $1 in
+        --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}"; continue ;;
+        --only | --out | --jobs) [[ -n ${2-} && $2 != --* ]] || fail "$1 needs a value."
+            if [[ $1 == --only ]]; then IFS=", " read -ra names <<<"$2"; only+=("${names[@]}"); else options+=("$1=$2"); fi
+            shift ;;
+        --quick) protocol=quick ;;
+        --few-seeds) [[ $protocol == quick ]] || protocol=few-seeds tag_seeds=3 nav_seeds=3 ;;
+        --fast-matmul) precision=$1 ;;
+        --slurm | --dry-run) options+=("$1") ;;
+        -h | --help) sed -n '2,10s/^# \{0,1\}//p' "$0"; echo "Experiments: ${experiments[*]}"; exit ;;
+        *) fail "there is no option $1. See bash run_all.sh --help." ;;
+    esac
+    shift
+done
+if [[ $protocol == quick ]]; then  # where a flag comes twice, the later one holds
+    pair_seeds=2 tag_seeds=2 nav_seeds=2 tiny_play="--episodes 10"
+    tiny_ia="--total-timesteps 2000 --eval-every 500 --eval-episodes 10 --pretrain-episodes 20 --batch-size 64"
+    tiny_ia+=" --learning-starts 0 --update-every 100"
+    tiny_nav="--total-timesteps 1600 --eval-every 400 --eval-episodes 10 --num-envs 16"
+fi
+((${#only[@]})) || only=("${experiments[@]}")
+for name in "${only[@]}"; do
+    [[ " ${experiments[*]} " == *" $name "* ]] || fail "there is no experiment '$name'. Choose from: ${experiments[*]}."
+done
+runs=$(for name in "${only[@]}"; do "$name"; done)
+OMP_NUM_THREADS=1 exec "${PYTHON:-python}" "$(dirname "$0")/jobs.py" --protocol $protocol ${options[@]+"${options[@]}"} <<<"$runs"
