@@ -11,6 +11,7 @@ Shapes: T steps, E episodes, N agents, F inputs, C channels. All agents share th
 
 import copy
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 
 import baselines_shared as shared
 import envs
+import imputers
 import informarl
 import runlog
 import sensing
@@ -29,7 +31,7 @@ A = len(envs.MOVES)
 
 @dataclass
 class Args(informarl.Args):
-    """Train an off-policy baseline on InforMARL's tasks, with its features, training reward and evaluation."""
+    """Train an off-policy baseline on InforMARL's tasks, with its features, reward terms and evaluation."""
 
     algo: Literal["rvdn", "rqmix", "rmaddpg", "rmatd3", "dgn_atoc"] = "rvdn"
     """the method; --algo NAME --help shows its flags and defaults"""
@@ -47,7 +49,7 @@ class Args(informarl.Args):
     """weight of the actor's squared logits, which keeps its softmax from saturating"""
 
 
-RECURRENT = shared.GLOBAL | {"gru": True, "layer_norm": True}
+RECURRENT = {"information": "global", "gru": True, "layer_norm": True}
 TEAM = RECURRENT | {"reward": "team", "imputer": "interpolate"}  # to split one reward among agents is what these two are for
 METHODS: dict[str, tuple[dict[str, Any], str]] = {  # each one's defaults, and the flags that it has no use for
     "rvdn": (TEAM, "reward logit_penalty"),
@@ -55,7 +57,7 @@ METHODS: dict[str, tuple[dict[str, Any], str]] = {  # each one's defaults, and t
     "rmaddpg": (RECURRENT, f"gru {shared.LOSS_FLAGS}"),
     "rmatd3": (RECURRENT, f"gru {shared.LOSS_FLAGS}"),
     "dgn_atoc": (
-        shared.NEIGHBOURHOOD | {"batch_size": 8, "learning_rate": 1e-3},
+        {"batch_size": 8, "learning_rate": 1e-3},
         f"gru layer_norm logit_penalty {shared.LOSS_FLAGS}",
     ),
 }
@@ -131,7 +133,7 @@ def mixed_loss(learner: Any, batch: Batch) -> Tensor:
         best = learner.target_net(batch.view)[0].gather(3, q.max(3, keepdim=True).indices)
         y = td_target(learner.args, batch.rewards, learner.target_critic(best, inputs))
     taken = q[:-1].gather(3, batch.actions)
-    taken = taken.where(batch.usable, taken.detach())  # IA-MARL's mask: an imputed Q_i counts in Q_tot, but is not trained
+    taken = taken.where(batch.usable, taken.detach())  # the Q_i of a lost record counts in Q_tot, but is not trained
     return informarl.average((learner.critic(taken, inputs[:-1]) - y).square(), batch.usable.any(2, keepdim=True))
 
 
@@ -190,20 +192,23 @@ class DGN(nn.Module):
 
     def __init__(self, args: Args, example: View) -> None:
         super().__init__()
-        size, C = sensing.flat(example).shape[-1], args.hidden_size
+        size, C = shared.width(args, example), args.hidden_size
         self.encode, self.head = nn.Linear(size, C), nn.Linear(3 * C, A)
         self.layers = nn.ModuleList(informarl.Attention(C, 1) for _ in range(2))
         self.gate = nn.Sequential(*informarl.stages(args, size, C), nn.Linear(C, 1))  # ATOC's: the logit of listening
 
+    def inputs(self, view: View) -> Tensor:
+        return shared.padded(view, self.encode.in_features)
+
     def q(self, view: View, listening: Annotated[Tensor, "T E N 1"]) -> Annotated[Tensor, "T E N 5"]:
         heard = shared.links(view) & listening | torch.eye(view.own.shape[2], dtype=torch.bool)
-        states = [self.encode(sensing.flat(view)).relu()]
+        states = [self.encode(self.inputs(view)).relu()]
         for layer in self.layers:
             states.append(shared.listen(layer, states[-1], heard))
         return self.head(torch.cat(states, 3))
 
     def forward(self, view: View, memory: None = None) -> tuple[Annotated[Tensor, "T E N 5"], None]:
-        return self.q(view, self.gate(sensing.flat(view)) > 0), None
+        return self.q(view, self.gate(self.inputs(view)) > 0), None
 
 
 def gated_losses(learner: Any, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -215,7 +220,9 @@ def gated_losses(learner: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         y = td_target(learner.args, batch.rewards, learner.target_net(view)[0].amax(3, keepdim=True))
         worth = (q.amax(3, keepdim=True) - net.q(view, ~coin).amax(3, keepdim=True)) * (2 * coin - 1)
         label = ((worth - worth.mean()) / (worth.std() + 1e-8) + 0.5).clamp(0, 1)
-    return (q[:-1].gather(3, batch.actions) - y).square().mean(), F.binary_cross_entropy_with_logits(net.gate(view.own), label)
+    return (q[:-1].gather(3, batch.actions) - y).square().mean(), F.binary_cross_entropy_with_logits(
+        net.gate(net.inputs(view)), label
+    )
 
 
 def network(args: Args, example: View, critic: bool) -> nn.Module:
@@ -238,6 +245,8 @@ class Learner(informarl.Learner):
         needed = args.num_seeds * args.buffer_size * (shape[0] + 1) * (4 * inputs.numel() + 9 * K * args.num_agents)
         needed += args.batch_size * (shape[0] + 1) * args.num_agents * (16 * inputs.shape[-1] + 400 * args.hidden_size)
         runlog.require_memory(needed, "Lower --buffer-size, --batch-size, --num-agents or --num-seeds.")
+        if self.imputer is not None:  # it fills an agent's whole input here, and not only the local observation
+            self.imputer = imputers.make(args.imputer, 1, torch.zeros(inputs.shape[-1] + A + 1, dtype=torch.long))
         self.inputs = nn.Buffer(torch.zeros(shape[0] + 1, *shape[1:], inputs.shape[-1]))
         self.sender = nn.Buffer(torch.zeros(K * (args.algo == "dgn_atoc"), shape[0] + 1, *shape[1:], 1, dtype=torch.long))
         self.sensed = nn.Buffer(torch.zeros_like(self.sender, dtype=torch.bool))
@@ -249,12 +258,20 @@ class Learner(informarl.Learner):
     def ring(self) -> tuple[Tensor, ...]:
         return self.inputs, self.sensed, self.sender, self.actions, self.rewards, self.usable
 
+    def receive(self, sent: informarl.Rollout, train_imputer: bool = True) -> tuple[informarl.Rollout, Tensor, Tensor]:
+        view = sent.view._replace(own=sensing.flat(sent.view), nodes=sent.view.nodes[:0])
+        received, known, usable = super().receive(sent._replace(view=view), train_imputer)
+        if self.link.lossy and self.imputer is None:  # a GRU meets no blank inputs when it acts, so hold the last that came
+            for before, now in pairwise(received.view.own):
+                now.copy_(now.where(now.any(2, keepdim=True), before))
+        return received, known, usable
+
     @torch.no_grad()
     def store(self, sent: informarl.Rollout) -> None:
         (view, actions, rewards), _, usable = self.receive(sent)
         edges = (x[: len(self.sender)] for x in (view.sensed, view.sender))
         slots = (self.episodes + torch.arange(self.args.num_envs)) % self.args.buffer_size
-        for ring, new in zip(self.ring(), (sensing.flat(view), *edges, actions, rewards, usable), strict=True):
+        for ring, new in zip(self.ring(), (view.own, *edges, actions, rewards, usable), strict=True):
             ring.index_copy_(-3, slots, new)
         self.episodes.add_(len(slots))
         self.moments.learn(rewards.where(usable, torch.nan).reshape(1, -1, 1))
@@ -299,7 +316,9 @@ def train(args: Args) -> dict[str, Any]:
     runlog.require(args, "buffer_size", f"at least --num-envs, {args.num_envs}", lambda x: x >= args.num_envs)
     runlog.require(args, "tau logit_penalty", "between 0 and 1", lambda x: 0 <= x <= 1)
     if args.imputer == "none" and args.algo in ("rvdn", "rqmix"):
-        raise runlog.UserError("Q_tot needs every agent's record. Choose an --imputer, or --update-rule drop.")
+        raise runlog.UserError(
+            "Q_tot needs every agent's record. Leave out --imputer none; --update-rule drop needs no imputer."
+        )
     return informarl.train(args, Learner, "baselines_offpolicy")
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import baselines_shared as shared
 import envs
 import informarl
-import sensing
+import runlog
 from sensing import View
 
 
@@ -33,10 +33,10 @@ class Args(informarl.Args):
 PPO_FLAGS = "update_epochs num_minibatches gae_lambda clip_coef clip_vloss"
 METHODS: dict[str, tuple[dict[str, Any], str]] = {  # each one's defaults, and the flags that it has no use for
     "gpg": (
-        shared.NEIGHBOURHOOD | {"num_envs": 8, "num_minibatches": 1},
+        {"num_envs": 8, "num_minibatches": 1},
         f"{PPO_FLAGS} gru layer_norm time_limit_ends",
     ),
-    "emp": (shared.GLOBAL | {"update_epochs": 2}, "static_graph"),
+    "emp": ({"information": "global", "update_epochs": 2}, "static_graph"),
 }
 
 
@@ -54,7 +54,8 @@ class GPG(nn.Module):
 
     def __init__(self, args: Args, example: View) -> None:
         super().__init__()
-        self.args, sizes = args, (sensing.flat(example).shape[-1], args.hidden_size)
+        self.args, self.width = args, shared.width(args, example)
+        sizes = self.width, args.hidden_size
         self.own = nn.ModuleList(nn.Linear(size, args.hidden_size) for size in sizes)
         self.others = nn.ModuleList(nn.Linear(size, args.hidden_size, bias=False) for size in sizes)
         self.head = nn.Linear(args.hidden_size, len(envs.MOVES))
@@ -67,7 +68,7 @@ class GPG(nn.Module):
         linked = (linked | linked.mT).float()  # (T, E, N, N), in both directions
         if self.args.static_graph:
             linked = memory = linked[:1] if memory is None else memory
-        h = sensing.flat(view)
+        h = shared.padded(view, self.width)
         for own, others in zip(self.own, self.others, strict=True):
             h = (own(h) + linked @ others(h)).tanh()
         return self.head(h), memory
@@ -126,6 +127,8 @@ def network(args: Args, example: View, critic: bool) -> nn.Module:
 
 def train(args: Args) -> dict[str, Any]:
     shared.check(args)
+    if args.algo == "gpg":
+        runlog.require(args, "num_envs", "2 or more, as each episode is judged against the others", lambda x: x > 1)
     learner = Reinforce if args.algo == "gpg" else informarl.Learner
     return informarl.train(args, partial(learner, network=network), "baselines_onpolicy")
 

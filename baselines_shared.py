@@ -10,29 +10,30 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import torch
+import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
 
 import informarl
 import runlog
+import sensing
 from sensing import View
 
 # --recipe sets the problem that a baseline is given. How it learns stays its own affair.
-FROM_RECIPE = "recipe features reward collision_weight centring time_limit_ends gamma total_timesteps".split()
+FROM_RECIPE = "recipe features reward collision_weight centring time_limit_ends gamma total_timesteps max_neighbours".split()
 LOSS_FLAGS = "p_missing p_missing_per_agent burst_length lose imputer update_rule"
-GLOBAL, NEIGHBOURHOOD = {"information": "global"}, {"information": "neighbourhood", "neighbourhood_size": 5}
 
 
 def schema(base: type, recipe: str, defaults: dict[str, Any], unused: str) -> Any:
     """The dataclass `base` with one method's defaults, and without the flags that would do nothing to it."""
     defaults = {name: getattr(informarl.RECIPES[recipe], name) for name in FROM_RECIPE} | defaults
-    hidden = f"{unused} information max_neighbours num_layers num_heads graph_width cuda_graphs".split()
-    hidden += ["radius", "neighbourhood_size"] * (defaults["information"] == "global")
+    hidden = f"{unused} information neighbourhood_size num_layers num_heads graph_width cuda_graphs".split()
+    hidden += ["radius", "max_neighbours"] * (defaults.get("information") == "global")
     fields = [
         (f.name, Annotated[f.type, tyro.conf.Suppress] if f.name in hidden else f.type, defaults.get(f.name, f.default))
         for f in dataclasses.fields(base)
     ]
-    return dataclasses.make_dataclass("Args", fields, bases=(base,), namespace={"__doc__": base.__doc__})
+    return dataclasses.make_dataclass("Args", fields, bases=(base,), namespace={"__doc__": base.__doc__, "hidden": hidden})
 
 
 def cli(train: Callable[[Any], Any], flags: Callable[[str, str], type], algos: list[str]) -> None:
@@ -45,8 +46,21 @@ def cli(train: Callable[[Any], Any], flags: Callable[[str, str], type], algos: l
 
 
 def check(args: Any) -> None:
-    if args.algo != type(args).algo or args.information == "graph":
+    if args.algo != type(args).algo or not hasattr(args, "hidden"):
         raise runlog.UserError(f"For this method's defaults, build its settings with flags({args.algo!r})(...).")
+    if idle := [name for name in args.hidden if runlog.given(args, name)]:
+        raise runlog.UserError(f"{args.algo} has no {runlog.flag(idle[0])}. Leave it out.")
+
+
+def width(args: Any, example: View) -> int:
+    """Of an agent's input when it senses --max-neighbours entities."""
+    return example.own.shape[-1] + args.max_neighbours * example.nodes.shape[-1]
+
+
+def padded(view: View, size: int) -> Annotated[Tensor, "T E N size"]:
+    """All that an InforMARL agent senses, laid end to end. The zeros let one network serve worlds of any size."""
+    inputs = sensing.flat(view)
+    return F.pad(inputs, (0, size - inputs.shape[-1])) if inputs.shape[-1] < size else inputs
 
 
 def links(view: View) -> Annotated[Tensor, "T E N N"]:

@@ -1,5 +1,6 @@
 """The page of results that plot.py writes: each claim of the two papers with its verdict, and the tables behind them."""
 
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -25,6 +26,7 @@ BASELINES = {
     "GPG, static": "gpg_static",
 }
 SWEEP = ("residual", "gain", "interpolate", "drop", "mean", "random", "token")
+SWEPT = re.compile(rf"pairs1_(({'|'.join(SWEEP)})_p(0\.\d+)(_every100|))")
 SCHEDULES = {"": "slowed as in the paper", "_every100": "every 100 steps"}
 HEAVY_LOSS = (
     ("pairs1", "p = 0.7", "residual_p0.7_every100"),
@@ -34,13 +36,6 @@ HEAVY_LOSS = (
 )
 TASKS = ("coverage", "formation", "line")
 NAVIGATION = {"return": ".1f", "completion_time": ".3f", "collisions_per_agent": ".2f", "success_rate": ".1%"}
-
-
-def is_listed(run: str, world: str) -> bool:
-    """Whether this is a name that run_all.sh gives."""
-    methods = "|".join([*BASELINES.values(), *SWEEP, "maddpg|ddpg|fixedpredators|fixedprey|informarl|local|nearest[135]"])
-    words = r"p0\.\d+|pre\d+|every100|bursts5|nomask|paper|masked|residual|drop"
-    return re.fullmatch(rf"{re.escape(world.removesuffix(' self-play'))}_({methods})(_({words}))*", run) is not None
 
 
 def title(world: str) -> str:
@@ -70,7 +65,7 @@ def sweep(results: Results) -> dict[tuple[str, str], dict[float, tuple[float, fl
     """With one pair: for each method and schedule, the share kept at each p."""
     points: dict[tuple[str, str], dict[float, tuple[float, float]]] = defaultdict(dict)
     for run in sorted(results) if "pairs1_maddpg" in results else ():
-        if found := re.fullmatch(rf"pairs1_(({'|'.join(SWEEP)})_p(0\.\d+)(_every100|))", run):
+        if found := SWEPT.fullmatch(run):
             points[found[2], found[4]][float(found[3])] = kept(results, "pairs1", found[1])
     return points
 
@@ -78,6 +73,10 @@ def sweep(results: Results) -> dict[tuple[str, str], dict[float, tuple[float, fl
 def plus_minus(estimate: tuple[Any, Any], style: str) -> str:
     mean, half = estimate
     return format(mean, style) + ("" if math.isnan(half) else f" ± {half:{style}}")
+
+
+def seeds(results: Results, *runs: str) -> str:
+    return " or ".join(map(str, sorted({len(results[run].final["return"]) for run in runs if run in results}))) or "no"
 
 
 def cell(results: Results, run: str, metric: str, style: str = ".1f") -> str:
@@ -91,67 +90,72 @@ def table(header: Row, rows: Iterable[Row]) -> str:
     return "\n".join("| " + " | ".join(line) + " |" for line in lines) if len(lines) > 2 else "Not run."
 
 
-def claim(results: Results, words: str, world: str, ours: str, relation: str, other: str, metric: str = "") -> Row:
-    """`ours` beats `other`, matches it, or trails it. With a metric ending in @, the mean of the whole curve is compared."""
-    runs, metric = [f"{world}_{name}" for name in (ours, other)], metric or score(world)
-    if any(run not in results for run in runs + [f"{world}_maddpg"] * world.startswith(("pairs", "tag"))):
+def claim(words: str, a: Any, relation: str, b: Any, slack: float, is_time: bool = False) -> Row:
+    """The per-seed scores `a` beat `b`, match them to within `slack`, or trail them by more. Of a time, less is better."""
+    if a is None or b is None:
         return [words, "", "", "not run"]
-    a, b = (results[run].curves[metric[:-1]].mean(1) if metric[-1] == "@" else results[run].final[metric] for run in runs)
-    lossless = results[f"{world}_maddpg"].final[metric] if world.startswith(("pairs", "tag")) else None
-    slack = 0.1 * abs(b.mean() if lossless is None else lossless.mean() - floor(results, world))
+    cells = [f"{plus_minus(curves.interval(x), '.3f' if is_time else '.1f')} ({len(x)})" for x in (a, b)]
+    a, b = (-a, -b) if is_time else (a, b)
     arguments = {"beats": (a, b, 0.0), "matches": (a, b, -slack), "trails": (b, a, slack)}[relation]
-    return [
-        words,
-        *(f"{plus_minus(curves.interval(x), '.1f')} ({len(x)})" for x in (a, b)),
-        curves.verdict(*arguments),
-    ]
+    return [words, *cells, curves.verdict(*arguments)]
+
+
+def final(results: Results, run: str, metric: str) -> Any:
+    return results[run].final.get(metric) if run in results else None
 
 
 def ia_marl_claims(results: Results) -> Iterator[Row]:
-    def row(figure: int, world: str, p: float, ours: str, relation: str, other: str) -> Row:
-        return claim(
-            results, f"Fig. {figure}. {title(world)}, p = {p}: `{ours}` {relation} `{other}`", world, ours, relation, other
-        )
+    def row(figure: int, world: str, ours: str, relation: str, other: str, metric: str = "") -> Row:
+        a, b, lossless = (final(results, f"{world}_{name}", metric or score(world)) for name in (ours, other, "maddpg"))
+        words = f"Fig. {figure}. {title(world)}: `{ours}` {relation} `{other}`" + ", as prey" * bool(metric)
+        if lossless is None:
+            return claim(words, None, relation, None, 0)
+        return claim(words, a, relation, b, 0.1 * abs(lossless.mean() - (0 if metric else floor(results, world))))
 
     for p in 0.1, 0.2, 0.3, 0.4:
         for pretraining in "_pre0", "", "_pre10000":
             enough = p == 0.1 or (p < 0.4 and pretraining != "_pre0")
-            yield row(2, "pairs1", p, f"gain_p{p}{pretraining}", "matches" if enough else "trails", "maddpg")
-        yield row(2, "pairs1", p, f"gain_p{p}_pre10000", "beats", "ddpg")
-    for world, limit in ("pairs2", 0.2), ("tag3", 0.2), ("tag4", 0.1), ("tag5", 0.1):
-        for p in 0.1, 0.2, 0.3:
-            yield row(3, world, p, f"gain_p{p}_pre10000", "matches" if p <= limit else "trails", "maddpg")
+            yield row(2, "pairs1", f"gain_p{p}{pretraining}", "matches" if enough else "trails", "maddpg")
+        for other in ["ddpg"] + [f"gain_p{p}_pre0"] * (p in (0.2, 0.3)):
+            yield row(2, "pairs1", f"gain_p{p}_pre10000", "beats", other)
+    for world, limit, rates in ("pairs2", 0.2, 3), ("tag3", 0.2, 2), ("tag4", 0.1, 3), ("tag5", 0.1, 3):
+        for p in (0.1, 0.2, 0.3)[:rates]:
+            yield row(3, world, f"gain_p{p}_pre10000", "matches" if p <= limit else "trails", "maddpg")
+        if world.startswith("tag"):
+            yield row(3, world, "gain_p0.1_pre10000", "matches", "maddpg", "prey_return")
+    yield row(3, "pairs2", "gain_p0.3_pre10000", "beats", "ddpg")
     for unmasked in "gain_p0.1_pre10000_nomask", "random_p0.1_nomask":
-        yield row(4, "pairs1", 0.1, "ddpg", "beats", unmasked)
-    yield row(4, "pairs1", 0.1, "gain_p0.1_pre10000", "beats", "gain_p0.1_pre10000_nomask")
-    yield row(4, "pairs1", 0.1, "ddpg", "matches", "random_p0.1")
+        yield row(4, "pairs1", "ddpg", "beats", unmasked)
+    yield row(4, "pairs1", "gain_p0.1_pre10000", "beats", "gain_p0.1_pre10000_nomask")
+    yield row(4, "pairs1", "ddpg", "matches", "random_p0.1")
+    yield row(4, "pairs1", "random_p0.1", "trails", "maddpg")
     for world, p in ("pairs1", 0.2), ("pairs2", 0.1), ("pairs2", 0.2):
-        yield row(5, world, p, f"gain_p{p}_pre10000", "beats", f"drop_p{p}")
-    for p in 0.1, 0.2:
-        for other in "random", "token":
-            for mask in "", "_nomask":
-                yield row(6, "pairs1", p, f"gain_p{p}_pre10000{mask}", "beats", f"{other}_p{p}{mask}")
+        yield row(5, world, f"gain_p{p}_pre10000", "beats", f"drop_p{p}")
+    for p, other, mask in itertools.product((0.1, 0.2), ("random", "token"), ("", "_nomask")):
+        yield row(6, "pairs1", f"gain_p{p}_pre10000{mask}", "beats", f"{other}_p{p}{mask}")
 
 
 def informarl_claims(results: Results) -> Iterator[Row]:
+    def row(words: str, a: Any, relation: str, b: Any) -> Row:
+        return claim(words, a, relation, b, 0 if b is None else 0.02 * abs(b.mean()))
+
     for label, name in ("local", "local"), *((f"the nearest {k}", f"nearest{k}") for k in (1, 3, 5)):
-        yield claim(results, f"RMAPPO: global input beats {label}", "target3", "rmappo", "beats", name)
-    for n in 3, 7:
-        for label, name in list(BASELINES.items())[1:]:
-            relation = "matches" if name == "rmappo" else "beats"
-            words = f"Sample complexity, {n} agents: InforMARL {relation} {label}"
-            yield claim(results, words, f"target{n}", "informarl_short", relation, name, "return@")
-    for m in 7, 10:
-        a, b = (
-            results[run].final.get(f"tested{m}/return") if run in results else None
-            for run in ("target3_informarl", f"target{m}_informarl")
+        a, b = (final(results, f"target3_{x}", "return") for x in ("rmappo", name))
+        yield row(f"RMAPPO: global input beats {label}", a, "beats", b)
+    for n, (label, name) in itertools.product((3, 7), list(BASELINES.items())[1:]):
+        runs, relation = (f"target{n}_informarl_short", f"target{n}_{name}"), "matches" if name == "rmappo" else "beats"
+        a, b = (results[run].curves["return"].mean(1) if run in results else None for run in runs)
+        yield row(f"Sample complexity, {n} agents: InforMARL {relation} {label}", a, relation, b)
+    for m, n, home in (3, 10, 3), (7, 3, 7), (10, 3, 10), (15, 3, 10):
+        a, b = (final(results, f"target{size}_informarl", f"tested{m}/return") for size in (n, home))
+        yield row(f"Transfer to {m} agents: training with {n} matches training with {home}", a, "matches", b)
+    for task, m in itertools.product(TASKS, (3, 7)):
+        a = final(results, f"{task}3_informarl", f"tested{m}/completion_time")
+        b, words = (
+            final(results, f"{task}{m}_rmappo", "completion_time"),
+            f"{title(f'{task}{m}')}: InforMARL matches RMAPPO's time",
         )
-        words = f"Transfer: tested with {m} agents, training with 3 matches training with {m}"
-        if a is None or b is None:
-            yield [words, "", "", "not run"]
-        else:
-            pair = {f"_{k}": curves.Result("", {"return": x}, {}) for k, x in (("a", a), ("b", b))}
-            yield claim(pair, words, "", "a", "matches", "b")
+        yield claim(words, a, "matches", b, 0 if b is None else 0.1 * b.mean(), is_time=True)
 
 
 def navigation(results: Results, run: str, prefix: str = "") -> str:
@@ -163,11 +167,16 @@ def navigation(results: Results, run: str, prefix: str = "") -> str:
 
 def scores(results: Results, runs: dict[str, str]) -> str:
     rows = (
-        [label, str(len(results[run].final["return"])), *(cell(results, run, *metric) for metric in NAVIGATION.items())]
+        [
+            label,
+            seeds(results, run),
+            f"{results[run].curves['global_step'][0, -1] / 1000:,.0f}k",
+            *(cell(results, run, *metric) for metric in NAVIGATION.items()),
+        ]
         for label, run in runs.items()
         if run in results
     )
-    return table(["Method", "Seeds", "Reward", "Completion time", "Collisions", "Success"], rows)
+    return table(["Method", "Seeds", "Steps", "Reward", "Completion time", "Collisions", "Success"], rows)
 
 
 def page(results: Results, figures: list[str], smoke: bool) -> str:
@@ -187,7 +196,7 @@ def page(results: Results, figures: list[str], smoke: bool) -> str:
         if (method, schedule) in points
     )
     heavy_rows = (
-        [f"{title(world)}, {loss}", str(len(results[f"{world}_{name}"].final["return"]))]
+        [f"{title(world)}, {loss}", seeds(results, f"{world}_{name}")]
         + [cell(results, f"{world}_{x}", score(world)) for x in (name, "maddpg")]
         + [f"{floor(results, world):.1f}", plus_minus(kept(results, world, name), ".0%")]
         for world, loss, name in HEAVY_LOSS
@@ -209,7 +218,7 @@ def page(results: Results, figures: list[str], smoke: bool) -> str:
     lossy |= {f"The same, p = 0.4, `{rule}`": f"target7_informarl_{rule}_p0.4" for rule in ("masked", "residual", "drop")}
     for algo in "rvdn", "rqmix":
         lossy[f"{algo.upper()}, 3 agents, no loss"] = f"target3_{algo}"
-        lossy |= {f"{algo.upper()}, p = 0.4, `{rule}`": f"target3_{algo}_{rule}_p0.4" for rule in ("residual", "drop")}
+        lossy |= {f"{algo.upper()}, p = 0.4, `{rule}`": f"target3_{algo}_{rule}_p0.4" for rule in ("interpolate", "drop")}
     verdicts = ["Claim", "First (seeds)", "Second (seeds)", "Verdict"]
     everyone = BASELINES | {"InforMARL, `paper`": "informarl_paper"}
     yours = show(*sorted(name for name in figures if name.startswith("yours")))
@@ -224,7 +233,9 @@ agent. Curves show the same on fewer episodes, and leave out GAIN's pre-training
 **The rule.** Take Welch's 95% interval for the difference of two means. A claim is *reproduced* if all of the interval
 agrees with it, *not reproduced* if none does, and otherwise *undecided* at this number of seeds. *Beats* is a
 difference above 0. *Matches* is a shortfall of less than a tenth, and *trails* one of more: a tenth of lossless
-MADDPG's gain, or in navigation of the second score. Nothing corrects for the number of claims.
+MADDPG's gain, of its prey's return, or of a completion time. For a navigation return it is 2%, the slides' own widest
+gap on transfer. Nothing corrects for the number of claims. Seed k of two methods meets the same test episodes, which
+Welch's interval ignores, so it errs towards *undecided*.
 
 The *gain* is over a listener that ignores messages or, in tag, over random predators against the fixed prey. A method
 *keeps* the share of it that it reaches.
@@ -241,7 +252,8 @@ The *gain* is over a listener that ignores messages or, in tag, over random pred
 
 ### Where each method breaks
 
-The gain kept with one speaker-listener pair. `drop` has no imputer, and uses complete steps alone.
+The gain kept with one speaker-listener pair, over {seeds(results, *filter(SWEPT.fullmatch, results))} seeds.
+`drop` has no imputer, and uses complete steps alone.
 
 {table(["Method", "Updates", *(f"p = {p}" for p in rates)], sweep_rows)}
 
@@ -257,8 +269,8 @@ The gain kept with one speaker-listener pair. `drop` has no imputer, and uses co
 
 ## InforMARL
 
-All but the row marked `paper` use the `tuned` recipe's features and training reward. Sample complexity is the mean
-return over the whole learning curve; the other claims compare final returns.
+All but the row marked `paper` use the `tuned` recipe's features and reward terms; RVDN and RQMIX train on their sum.
+Sample complexity is the mean return over the whole learning curve.
 
 {table(verdicts, informarl_claims(results))}
 
@@ -276,7 +288,8 @@ return over the whole learning curve; the other claims compare final returns.
 
 ### Scalability
 
-Cells are reward / completion time / collisions / success.
+Cells here and in the next table are the mean reward / completion time / collisions / success over
+{seeds(results, *(f"target{n}_informarl" for n in (3, 7, 10)), *(f"{task}3_informarl" for task in TASKS))} seeds.
 
 {table(["Tested with", "Trained with 3", "7", "10"], (row for row in transfer_rows if any(row[1:])))}
 
@@ -287,7 +300,8 @@ Cells are reward / completion time / collisions / success.
 ## IA-MARL
 
 `gain` has 4,000 pre-training episodes unless `pre` says otherwise, and `nomask` is the paper's simple-IA-MARL. MADDPG
-and DDPG lose nothing. In tag the score is the predators'.
+and DDPG lose nothing. In tag the score is the predators'. Without the mask every step is usable, so `nomask` also
+updates more often. The paper's text gives no loss rates or pre-training for Figs. 5 and 6; those are our choice.
 
 {table(verdicts, ia_marl_claims(results))}
 

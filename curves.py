@@ -28,10 +28,12 @@ class Result(NamedTuple):
 
 def read_folder(folder: Path) -> Result:
     if not (folder / "summary.json").exists():
-        raise UserError(f"{folder} is not a finished run: it has no summary.json. Finish it with --resume, or leave it out.")
+        raise UserError(f"{folder} is not a finished run: it has no summary.json. Leave it out, or finish it with --resume.")
     args, summary = (json.loads((folder / name).read_bytes()) for name in ("args.json", "summary.json"))
     if args["format_version"] != FORMAT_VERSION:
         raise UserError(f"{folder} has format {args['format_version']}; this code reads {FORMAT_VERSION}. Update the code.")
+    if summary["diverged"]:
+        raise UserError(f"Seeds {summary['diverged']} of {folder} diverged, and a mean of the others would flatter it.")
     with (folder / "metrics.csv").open(newline="", encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))
     rows, S = [row for row in rows if row["phase"] == "train"], args["num_seeds"]
@@ -43,11 +45,13 @@ def read_folder(folder: Path) -> Result:
         final |= {f"{tested.stem}/{name}": values for name, values in json.loads(tested.read_bytes())["eval"].items()}
     sizes = {"speaker_listener": f"pairs{args.get('num_pairs')}", "tag": f"tag{args.get('num_predators')}"}
     world = sizes.get(args["env_id"], f"{args['env_id']}{args.get('num_agents', '')}")
-    if args["env_id"] == "tag" and not args["against"]:
-        world += " self-play"  # these scores cannot be set beside those against fixed opponents
+    if args["env_id"] == "tag":  # scores against other opponents than run_all.sh's cannot be set beside ours
+        opponents = [Path(path.removesuffix("/policy.pt")).name for path in args["against"]]
+        if opponents != [f"{world}_fixedpredators", f"{world}_fixedprey"]:
+            world += f" against {' and '.join(opponents)}" if opponents else " self-play"
     if (args.get("num_obstacles", 3), args.get("random_obstacles", False), args.get("arena_size", 1)) != (3, False, 1):
         world += f" with {'up to ' * args['random_obstacles']}{args['num_obstacles']} obstacles, size {args['arena_size']:g}"
-    world += f" {args['env_kwargs']}" * (args.get("env_kwargs", "{}") != "{}") if "env_kwargs" in args else ""
+    world += f" {args['env_kwargs']}" if args.get("env_kwargs", "{}") != "{}" else ""
     arrays = {name: np.array(values, dtype=float).reshape(-1, S).T for name, values in curves.items()}
     arrays["global_step"] = np.array([[row["global_step"] for row in rows[::S]]], dtype=float)
     return Result(world, {name: np.array(values, dtype=float) for name, values in final.items()}, arrays)
@@ -65,6 +69,10 @@ def read_table(path: Path) -> dict[str, Result]:
             final[run, world][metric].append(float(value))
         if curve:
             curves[run, world][metric].append(curve.split())
+    for key in final.keys() | curves.keys():
+        lengths = {len(row) for rows in curves[key].values() for row in rows}
+        if len(lengths) != 1 or not {"global_step", "return"} <= curves[key].keys() or "return" not in final[key]:
+            raise ValueError(f"{key[0]} needs the rows return and global_step, with curves of one length")
     return {
         key[0]: Result(key[1], *({k: np.array(x, dtype=float) for k, x in part[key].items()} for part in (final, curves)))
         for key in final
@@ -80,15 +88,18 @@ def read(paths: tuple[str, ...]) -> dict[str, Result]:
             raise UserError(f"There is no {path}. Give run folders, or a curves.csv.")
         try:
             if path.is_file():
-                results |= read_table(path)
+                found = read_table(path)
             elif folders.setdefault(path.name, path) != path:
                 raise UserError(f"{folders[path.name]} and {path} have one name, which labels their curves. Rename one.")
             else:
-                results[path.name] = read_folder(path)
+                found = {path.name: read_folder(path)}
         except UserError:
             raise
         except (ValueError, KeyError, IndexError, TypeError, csv.Error) as error:
             raise UserError(f"{path} is damaged, or is no run folder or curves.csv of this project: {error!r}.") from error
+        for name in sorted(found.keys() & results.keys()):
+            print(f"{name} of {path} replaces the earlier run of that name.")
+        results |= found
     return results
 
 

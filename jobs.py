@@ -9,7 +9,7 @@ Whether a run is done is read from its folder alone, so the list can be stopped 
 
 import dataclasses
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import runpy
 import shlex
@@ -41,7 +41,7 @@ GB_PER_JOB = 5  # ten seeds of tag with five predators, the largest run of the l
 
 @dataclasses.dataclass
 class Args:
-    """Read lines of NAME SCRIPT FLAGS from standard input. Call this through run_all.sh."""
+    """Read lines of NAME SCRIPT FLAGS: the runs to do, an empty line, and all runs. Call this through run_all.sh."""
 
     protocol: str
     """the subfolder of --out that holds the runs"""
@@ -72,31 +72,46 @@ class Job(NamedTuple):
             return tyro.cli(module.flags(said["--algo"], recipe), args=self.flags)
         return tyro.cli(schemas.get(self.script, informarl.RECIPES[recipe]), args=self.flags)
 
-    def waits(self) -> bool:
-        return any(flag.endswith("/policy.pt") for flag in self.flags)
+    def inputs(self) -> list[str]:
+        """The runs that must finish first: its opponents, or the run that it tests."""
+        return [flag.removesuffix("/policy.pt") for flag in self.flags if flag.endswith("/policy.pt")]
+
+    def fingerprint(self, root: Path) -> str:
+        """Other opponents under the same name would have other scores."""
+        return str([json.loads((root / name / "summary.json").read_text())["eval"] for name in self.inputs()])
 
 
-def state(job: Job, root: Path) -> str:
-    """ "done", "to do", or why the job can be neither."""
+def own_state(job: Job, root: Path) -> str:
     folder = root / job.name
-    try:
-        if job.script == "play":
-            tested = Path(f"{folder}.json")
-            return "done" if tested.exists() and json.loads(tested.read_text())["flags"] == job.flags else "to do"
-        if not (folder / "args.json").exists() or not (text := (folder / "args.json").read_text()):
-            return "to do"
-        old, new = json.loads(text), json.loads(json.dumps(dataclasses.asdict(job.settings())))
-        ignored = runlog.MAY_CHANGE - {"total_timesteps"}
-        if changed := [name for name in new if name not in ignored and old.get(name, new[name]) != new[name]]:
-            differences = "; ".join(f"{runlog.flag(name)} was {old[name]}, now {new[name]}" for name in changed)
-            return f"its folder has other settings ({differences}). Move it away, or choose another --out."
-        if not (folder / "summary.json").exists():
-            return "to do"
-        if diverged := json.loads((folder / "summary.json").read_text())["diverged"]:
-            return f"seeds {diverged} diverged."
-    except (ValueError, KeyError, AttributeError):
-        return "a JSON file in its folder is damaged. Move the folder away."
+    if job.script == "play":
+        tested = Path(f"{folder}.json")
+        return "done" if tested.exists() and json.loads(tested.read_text())["flags"] == job.flags else "to do"
+    if not (folder / "args.json").exists() or not (text := (folder / "args.json").read_text()):
+        return "to do"
+    args = job.settings()  # a flag that is newer than the folder was at its default there
+    old, new = (json.loads(json.dumps(dataclasses.asdict(x))) for x in (type(args)(), args))
+    old |= json.loads(text)
+    if changed := [name for name in new if name not in runlog.MAY_CHANGE - {"total_timesteps"} and old[name] != new[name]]:
+        differences = "; ".join(f"{runlog.flag(name)} was {old[name]}, now {new[name]}" for name in changed)
+        return f"its folder has other settings ({differences}). Move it away, or choose another --out."
+    if job.inputs() and (root / f"{job.name}.opponents").read_text() != job.fingerprint(root):
+        return "it was scored against other opponents. Move its folder away."
+    if not (folder / "summary.json").exists():
+        return "to do"
+    if diverged := json.loads((folder / "summary.json").read_text())["diverged"]:
+        return f"seeds {diverged} diverged."
     return "done" if (folder / "policy.pt").exists() else "to do"
+
+
+def states(jobs: list[Job], root: Path) -> dict[str, str]:
+    """Each job is done, to do, or waiting for its inputs; any other text says why it cannot be run."""
+    found: dict[str, str] = {}
+    for job in sorted(jobs, key=Job.inputs):
+        try:
+            found[job.name] = own_state(job, root) if all(found[name] == "done" for name in job.inputs()) else "waiting"
+        except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
+            found[job.name] = f"a file of its run is damaged or gone ({error}). Move its folder away."
+    return found
 
 
 def seconds(job: Job) -> float:
@@ -134,6 +149,8 @@ def work(job: Job, root: Path) -> None:
                 json.dump({"flags": job.flags, "eval": play.score(args)}, file)
 
         return runlog.cli(score, play.Args)
+    if job.inputs():
+        (root / f"{job.name}.opponents").write_text(job.fingerprint(root))
     sys.argv = [job.script, *job.flags, "--run-dir", job.name, "--resume"]
     runpy.run_module(job.script, run_name="__main__", alter_sys=True)
     # Replay buffers would fill some 200 GB over the whole list. What play.py and --against read is kept.
@@ -146,7 +163,7 @@ def work(job: Job, root: Path) -> None:
     Path(job.name, "checkpoint.pt").unlink()
 
 
-def run_here(stages: list[list[Job]], root: Path, at_once: int) -> None:
+def run_here(stages: list[list[Job]], jobs: list[Job], root: Path, at_once: int) -> None:
     """Each job is a process of its own, so a crash ends only that one. They fork from one that has imported torch."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "torch.utils.tensorboard", "scipy.optimize", "tyro"])
@@ -160,23 +177,30 @@ def run_here(stages: list[list[Job]], root: Path, at_once: int) -> None:
     def run(job: Job) -> None:
         if not stopping.is_set():
             (child := context.Process(target=work, args=(job, root))).start()
+            if stopping.is_set():  # the signal came while it was starting
+                child.terminate()
             child.join()
             print(f"{'stopped' if stopping.is_set() else 'FAILED' if child.exitcode else 'done':<8}{job.name}", flush=True)
 
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the server inherits this, so Ctrl-C cannot break its imports
+    multiprocessing.forkserver.ensure_running()
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, stop)
     with ThreadPoolExecutor(at_once) as pool:
-        for stage in stages:
-            list(pool.map(run, stage))
+        for stage in filter(None, stages):
+            now = states(jobs, root)
+            list(pool.map(run, [job for job in stage if now[job.name] == "to do"]))
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_DFL)
     if stopping.is_set():
         print("Stopped. The same command carries on from here.", file=sys.stderr)
         sys.exit(130)
 
 
-def submit(stages: list[list[Job]], jobs: list[Job], args: Args, root: Path) -> None:
+def submit(stages: list[list[Job]], jobs: list[Job], text: str, args: Args, root: Path) -> None:
     """One array for each stage, and then the report. A pre-empted task is requeued, and resumes from its checkpoint."""
     with tempfile.NamedTemporaryFile("w", dir=root / "logs", prefix="list_", suffix=".txt", delete=False) as listing:
-        listing.writelines(f"{job.name} {job.script}.py {' '.join(job.flags)}\n" for job in jobs)
+        listing.write(text)
     command = shlex.join([sys.executable, str(Path(__file__).resolve()), "--protocol", args.protocol, f"--out={root.parent}"])
     after: list[str] = []
     for stage in *filter(None, stages), []:
@@ -194,42 +218,46 @@ def submit(stages: list[list[Job]], jobs: list[Job], args: Args, root: Path) -> 
         print(f"Submitted job {number}: " + (f"{len(stage)} runs" if stage else f"the report, {root}/logs/slurm-{number}.out"))
 
 
-def report(jobs: list[Job], root: Path) -> None:
+def report(jobs: list[Job], everything: list[Job], root: Path) -> None:
     """Plot all that has finished, in this call or an earlier one. Then name each job of this call that has not."""
-    failures = []
+    now, failures = states(everything, root), []
     for job in jobs:
-        if (why := state(job, root)) == "to do":
+        if (why := now[job.name]) == "to do":
             lines = log_of(job, root).read_text(errors="replace").splitlines() if log_of(job, root).exists() else []
             why = f"{lines[-1] if lines else 'it did not finish'} (see {log_of(job, root)})"
         if why != "done":
-            failures.append((job.name, why))
-    failed = {name for name, _ in failures}
-    if folders := [str(path.parent) for path in sorted(root.glob("*/policy.pt")) if path.parent.name not in failed]:
+            failures.append(f"{job.name}: " + (f"it needs {' and '.join(job.inputs())}." if why == "waiting" else why))
+    if folders := [str(root / job.name) for job in everything if now[job.name] == "done" and job.script != "play"]:
         import plot
 
-        (root / "curves.csv").unlink(missing_ok=True)  # it only repeats the folders
+        for earlier in root / "curves.csv", *root.glob("figures/*.png"):  # they may show runs that no longer count
+            earlier.unlink(missing_ok=True)
         plot.main(plot.Args(tuple(folders), root))
     if failures:
-        sys.exit("\n  ".join([f"{len(failures)} of {len(jobs)} runs failed:", *(f"{name}: {why}" for name, why in failures)]))
+        sys.exit("\n  ".join([f"{len(failures)} of {len(jobs)} runs failed:", *failures]))
+
+
+def parse(text: str) -> list[Job]:
+    lines = dict.fromkeys(tuple(line.split()) for line in text.splitlines() if line.strip())
+    return [Job(name, script.removesuffix(".py"), flags) for name, script, *flags in lines]
 
 
 def main(args: Args) -> None:
     runlog.require(args, "jobs", "above 0", lambda x: x > 0)
     if args.slurm and not shutil.which("sbatch"):
         raise UserError("--slurm needs Slurm's sbatch, which is not on the PATH. Leave it out to run here.")
-    lines = dict.fromkeys(tuple(line.split()) for line in sys.stdin if line.strip())
-    jobs = [Job(name, script.removesuffix(".py"), flags) for name, script, *flags in lines]
-    root = args.out.expanduser().resolve() / args.protocol
+    text, root = sys.stdin.read(), args.out.expanduser().resolve() / args.protocol
+    jobs, everything = parse(text.split("\n\n")[0]), parse(text)
+    if args.task == -1:
+        return report(jobs, everything, root)
     if args.task is not None:
-        if args.task < 0:
-            report(jobs, root)
-        elif state(jobs[args.task], root) == "to do":
-            work(jobs[args.task], root)
+        job = jobs[args.task]
+        if states([x for x in everything if x.name in (job.name, *job.inputs())], root)[job.name] == "to do":
+            work(job, root)
         return
-    cost = {job.name: seconds(job) for job in jobs if state(job, root) == "to do"}
-    todo = sorted(
-        (job for job in jobs if job.name in cost), key=lambda job: -cost[job.name]
-    )  # so no core is left with a long one
+    now = states(jobs, root)
+    cost = {job.name: seconds(job) for job in jobs if now[job.name] in ("to do", "waiting")}
+    todo = sorted((job for job in jobs if job.name in cost), key=lambda job: -cost[job.name])  # the cores then end together
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     by_memory = max(1, int(psutil.virtual_memory().available / 1e9 / GB_PER_JOB))
     at_once = args.jobs or min(cores, by_memory, 4 if torch.cuda.is_available() else cores)
@@ -237,14 +265,16 @@ def main(args: Args) -> None:
     duration = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes:.1f} minutes"
     where = "once Slurm runs them all at once" if args.slurm else f"with {at_once} at once"
     print(f"{len(todo)} of {len(jobs)} runs to do, in {root}. On CPU cores that takes about {duration}, {where}.", flush=True)
+    for name in (name for name, why in now.items() if name not in cost and why != "done"):
+        print(f"Skipping {name}: {now[name]}", flush=True)
     if args.dry_run:
         return print("\n".join(f"{job.name}: python {job.script}.py {' '.join(job.flags)}" for job in todo))
     (root / "logs").mkdir(parents=True, exist_ok=True)
-    stages = [[job for job in todo if job.waits() == waiting] for waiting in (False, True)]
+    stages = [[job for job in todo if bool(job.inputs()) == waiting] for waiting in (False, True)]
     if args.slurm:
-        return submit(stages, jobs, args, root)
-    run_here(stages, root, at_once)
-    report(jobs, root)
+        return submit(stages, jobs, text, args, root)
+    run_here(stages, jobs, root, at_once)
+    report(jobs, everything, root)
 
 
 if __name__ == "__main__":

@@ -69,6 +69,11 @@ def load_actors(saved: dict[str, Any]) -> list[Any]:
     return informarl.load_actors(saved, script.flags(saved["args"]["algo"], saved["args"]["recipe"]), script.network)
 
 
+def has_one_size(args: informarl.Args) -> bool:
+    """EMP attends to every entity, however many. The other global methods lay them end to end."""
+    return args.information == "global" and getattr(args, "algo", "") != "emp"
+
+
 def score_navigation(args: Args, saved: dict[str, Any]) -> tuple[dict[str, Tensor], list[Any]]:
     if args.against:
         raise UserError(f"--against is for tag, and {args.run_dir} is a navigation run. Leave it out.")
@@ -81,8 +86,7 @@ def score_navigation(args: Args, saved: dict[str, Any]) -> tuple[dict[str, Tenso
         changes["radius"] = 0.0
     world = dataclasses.replace(trained, **changes)
     resized = (world.num_agents, world.num_obstacles) != (trained.num_agents, trained.num_obstacles)
-    any_size = saved["args"].get("algo") == "emp"  # it attends to every entity, however many
-    if trained.information == "global" and (resized and not any_size or args.hide_neighbours):
+    if (resized and has_one_size(trained)) or (args.hide_neighbours and trained.information == "global"):
         raise UserError(
             f"This policy reads every entity of a world with {trained.num_agents} agents and {trained.num_obstacles} "
             "obstacles, and works in no other. Train one at the new size, or use --information graph, which takes any."
@@ -216,7 +220,7 @@ class Robot:
             marks = torch.cat([team[:, 2], marks])
         things = numbers("obstacles", obstacles, -1, 2)
         everything = args.num_agents, args.num_obstacles, {"formation": 1, "line": 2}.get(task, args.num_agents)
-        if args.information == "global" and (len(team), len(things), len(marks)) != everything:
+        if has_one_size(args) and (len(team), len(things), len(marks)) != everything:
             raise ValueError(
                 "This policy needs all {} agents, itself included, {} obstacles and {} goals.".format(*everything)
             )

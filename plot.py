@@ -39,8 +39,8 @@ COLOURS = ("#000000", "#E69F00", "#0072B2", "#009E73", "#CC79A7", "#56B4E9", "#D
 MARKERS = "osD^vPX*<>"
 AXES = {
     "return": "Return per agent",
-    "predator_return": "Predator's return, fixed prey",
-    "prey_return": "Prey's return, fixed predators",
+    "predator_return": "Predator's return",
+    "prey_return": "Prey's return",
     "collisions_per_agent": "Collisions per agent",
 }
 YARDSTICKS = {  # of each metric
@@ -138,7 +138,12 @@ def draw_kept(results: Results) -> Figure | None:
                 share, half = (100 * np.array([(1, 0), *points.values()])).T  # with nothing lost, every method is MADDPG
                 axes.errorbar(np.array([0, *points]) + 0.004 * (k - 3), share, half, label=method, capsize=2, **style(k))
         axes.axhline(90, color="0.45", linestyle=":", linewidth=1)
-        axes.set(title=f"Updates {heading}", xlabel="Share of records lost, p", ylabel="Gain kept, %", xlim=(-0.03, 0.93))
+        axes.set(
+            title=f"Updates {heading}",
+            xlabel="Share of records lost, p",
+            ylabel=f"Gain kept, % ({claims.seeds(results, 'pairs1_maddpg')} seeds)",
+            xlim=(-0.03, 0.93),
+        )
         if axes.containers:
             axes.legend(fontsize=8, loc="lower right")
     return figure
@@ -150,19 +155,30 @@ def draw_time(results: Results) -> Figure | None:
     if not found:
         return None
     axes, below = Figure(figsize=(7, 3), layout="constrained").subplots(), np.zeros(len(found))
+    labels = [f"{claims.title(world)}\n({len(final['return'])} seeds side by side)" for world, final in found.items()]
     for k, part in enumerate(("sampling", "learning", "imputer_training", "imputing")):
         seconds = np.array([final[f"seconds_per_25000_steps/{part}"][0] for final in found.values()])
-        axes.barh([claims.title(w) for w in found], seconds, left=below, color=COLOURS[k], label=part.replace("_", " "))
+        axes.barh(labels, seconds, left=below, color=COLOURS[k], label=part.replace("_", " "))
         below += seconds
-    axes.set(xlabel="Seconds for 1,000 episodes of one seed")
+    axes.set(xlabel="Seconds for 1,000 episodes, per seed")
     axes.legend(fontsize=8)
     return axes.get_figure(root=True)
+
+
+def is_listed(run: str) -> bool:
+    """Whether a figure or table has a place for a run of this name."""
+    others = (
+        r"tag\d_fixed(predators|prey)|target(3|7|10)_informarl|target3_(informarl_paper|r(vdn|qmix)_(interpolate|drop)_p0\.4)"
+    )
+    others += r"|(coverage|formation|line)(3_informarl|[37]_rmappo)"
+    drawn = {run for _, panels in learning_curves().values() for _, _, lines in panels for run in lines.values()}
+    return run in drawn or bool(claims.SWEPT.fullmatch(run) or re.fullmatch(others, run))
 
 
 def overlays(results: Results) -> dict[str, Figure | None]:
     """For each world in which the user has runs of their own: those, after the main methods."""
     main_methods = {"MADDPG": "maddpg", "DDPG": "ddpg", "IA-MARL, p = 0.2": "gain_p0.2", "InforMARL": "informarl"}
-    yours = {run: x.world for run, x in results.items() if not claims.is_listed(run, x.world)}
+    yours = {run: x.world for run, x in results.items() if not is_listed(run)}
     figures = {}
     for world in set(yours.values()):
         lines = {label: f"{world}_{name}" for label, name in main_methods.items()}
@@ -182,7 +198,11 @@ def main(args: Args) -> None:
         raise runlog.UserError(f"{page} was not written by plot.py, and would be replaced. Choose another --out.")
     if table.exists() and (lost := curves.read((str(table),)).keys() - results.keys()):
         raise runlog.UserError(f"{table} holds other runs, such as {min(lost)}. Give it as an input too, or change --out.")
-    smoke = any(x.final["eval_episodes"][0] < 100 for x in results.values())
+    listed = {run: x for run, x in results.items() if is_listed(run)}
+    for run, x in listed.items():
+        if x.world != run.split("_")[0] + " self-play" * ("fixed" in run):
+            raise runlog.UserError(f"{run} is the name of one of run_all.sh's runs, but it is a run of {x.world}. Rename it.")
+    smoke = any(x.final.get("eval_episodes", [100])[0] < 100 for x in listed.values())
     figures = {name: draw_curves(results, *layout) for name, layout in learning_curves().items()}
     figures |= {"fig7": draw_time(results), "kept": draw_kept(results)} | overlays(results)
     (out / "figures").mkdir(parents=True, exist_ok=True)

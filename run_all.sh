@@ -73,7 +73,7 @@ navigation_loss() {
     nav target7 informarl_drop_p0.4 informarl.py --p-missing 0.4 --update-rule drop
     for algo in rvdn rqmix; do
         nav target3 $algo baselines_offpolicy.py --algo $algo $short
-        nav target3 ${algo}_residual_p0.4 baselines_offpolicy.py --algo $algo $short --p-missing 0.4 --imputer residual
+        nav target3 ${algo}_interpolate_p0.4 baselines_offpolicy.py --algo $algo $short --p-missing 0.4
         nav target3 ${algo}_drop_p0.4 baselines_offpolicy.py --algo $algo $short --p-missing 0.4 --update-rule drop
     done
 }
@@ -112,7 +112,7 @@ protocol=full pair_seeds=10 tag_seeds=10 nav_seeds=5 precision="" tiny_ia="" tin
 while (($#)); do
     case $1 in
         --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}"; continue ;;
-        --only | --out | --jobs) [[ -n ${2-} && $2 != --* ]] || fail "$1 needs a value."
+        --only | --out | --jobs) [[ ${2-} == *[^\ ,]* && $2 != --* ]] || fail "$1 needs a value."
             if [[ $1 == --only ]]; then IFS=", " read -ra names <<<"$2"; only+=("${names[@]}"); else options+=("$1=$2"); fi
             shift ;;
         --quick) protocol=quick ;;
@@ -134,5 +134,5 @@ fi
 for name in "${only[@]}"; do
     [[ " ${experiments[*]} " == *" $name "* ]] || fail "there is no experiment '$name'. Choose from: ${experiments[*]}."
 done
-runs=$(for name in "${only[@]}"; do "$name"; done)
+runs=$(for name in "${only[@]}"; do "$name"; done; echo; for name in "${experiments[@]}"; do "$name"; done)  # chosen, then all
 OMP_NUM_THREADS=1 exec "${PYTHON:-python}" "$(dirname "$0")/jobs.py" --protocol $protocol ${options[@]+"${options[@]}"} <<<"$runs"

@@ -169,7 +169,7 @@ def lock(file: IO[Any]) -> None:
 def load_checkpoint(run_dir: str | Path) -> dict[str, Any]:
     """Open a run's checkpoint on the CPU, wherever it was written. It holds only tensors and plain values."""
     path = Path(run_dir).expanduser()
-    path = path if path.is_file() else path / "checkpoint.pt"
+    path = next((x for x in (path / "checkpoint.pt", path / "policy.pt") if x.is_file()), path)  # run_all.sh keeps the second
     if not path.is_file():
         raise UserError(f"There is no checkpoint.pt in {run_dir}. Give the folder of a run, such as runs/<name>.")
     try:

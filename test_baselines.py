@@ -83,6 +83,75 @@ def test_vdn_fits_the_sum_of_its_agents_values_to_a_double_q_target(time_limit_e
     assert off.mixed_loss(learner, batch).item() == pytest.approx(sum(x * x for x in errors) / 75, rel=1e-4)
 
 
+def test_qmix_mixes_this_state_now_and_the_next_in_its_target_and_skips_dropped_steps():
+    learner = learner_of("rqmix")
+    batch = batch_of(learner)
+    q, slow, state = learner.actor.net(batch.view)[0], learner.target_net(batch.view)[0], batch.view.own
+    for t in 0, 11, 24:
+        now, then = slice(t, t + 1), slice(t + 1, t + 2)
+        total = learner.critic((q[now] * off.one_hot(batch.actions[now])).sum(3, True), state[now])
+        future = learner.target_critic((slow[then] * (q[then] == q[then].amax(3, True))).sum(3, True), state[then])
+        only_t = batch._replace(usable=batch.usable & (torch.arange(25) == t)[:, None, None, None])
+        expected = (total - batch.rewards[now].sum(2, True) - 0.9 * future).square().mean()
+        assert_close(off.mixed_loss(learner, only_t), expected, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("algo", ["rmaddpg", "rmatd3"])
+def test_the_next_actions_are_the_target_actors_and_td3_draws_them(algo):
+    learner = learner_of(algo)
+    batch, asked = batch_of(learner), []
+    learner.target_net.head.weight.zero_()
+    learner.target_net.head.bias.copy_(torch.tensor([0.0, 0, 0, 1, 0]))
+    learner.target_critic.forward = lambda *_: (None, lambda joint: asked.append(joint) or joint[..., :1])
+    off.actor_critic_losses(learner, batch, False)
+    share = asked[0].unflatten(3, (3, 5)).mean((0, 1, 2, 3))
+    assert_close(share, torch.eye(5)[3] if algo == "rmaddpg" else learner.target_net.head.bias.softmax(0), atol=0.1, rtol=0)
+
+
+def test_dgn_fits_each_agents_q_to_the_target_networks_best():
+    learner = learner_of("dgn_atoc")
+    batch = batch_of(learner)
+    for net, values in (learner.actor.net, [1.0] * 5), (learner.target_net, [0.0, 7, 2, 0, 0]):
+        net.head.weight.data.zero_()
+        net.head.bias.data.copy_(torch.tensor(values))
+    assert_close(off.gated_losses(learner, batch)[0], (1 - batch.rewards - 0.9 * 7).square().mean())
+
+
+@pytest.mark.parametrize("algo", ["rqmix", "rmaddpg"])
+def test_both_target_networks_move_a_share_tau_of_the_way(algo):
+    learner = learner_of(algo, tau=0.25)
+    pairs = [(learner.actor.net, learner.target_net), (learner.critic, learner.target_critic)]
+    before = [torch.nn.utils.parameters_to_vector(slow.parameters()) for _, slow in pairs]
+    learner.update(batch_of(learner))
+    for old, pair in zip(before, pairs, strict=True):
+        fast, slow = (torch.nn.utils.parameters_to_vector(net.parameters()) for net in pair)
+        assert_close(slow, 0.75 * old + 0.25 * fast)
+
+
+def test_a_message_goes_from_the_heard_to_the_hearer_alone():
+    layer, h = informarl.Attention(16, 1), torch.randn(1, 1, 3, 16)
+    heard = torch.zeros(1, 1, 3, 3, dtype=torch.bool)
+    silent, heard[0, 0, 0, 2] = shared.listen(layer, h, heard), True
+    assert (shared.listen(layer, h, heard) != silent).any(3).flatten().tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize("algo", ["emp", "gpg"])
+def test_an_agent_hears_what_another_alone_observes(algo):
+    """With one slot, agent 2 senses agent 1 but not the other way round. GPG's links run both ways."""
+    actor = learner_of(algo, **{"max_neighbours": 1} if algo == "gpg" else {}).actor
+    view = view_of(actor.args, [(0.0, 0.0), (0.2, 0.0), (0.7, 0.0)])
+    secret = view._replace(own=view.own + (torch.arange(3) == 2)[:, None])
+    assert not torch.equal(actor(view)[0][0, 0, 1], actor(secret)[0][0, 0, 1])
+
+
+@pytest.mark.parametrize("recipe", ["tuned", "paper"])
+@pytest.mark.parametrize("algo", ["gpg", "dgn_atoc"])
+def test_the_local_methods_sense_what_informarl_senses(algo, recipe):
+    theirs, ours = informarl.RECIPES[recipe](env_id="coverage"), settings(algo, recipe, env_id="coverage")
+    scene = informarl.make_env(theirs, 4).reset()
+    assert_close(sensing.sense(scene, ours), sensing.sense(scene, theirs))
+
+
 @pytest.mark.parametrize("biases", [(3.0, -2.0), (-2.0, 3.0)])
 def test_td3_takes_the_smaller_target(biases):
     learner = learner_of("rmatd3")
@@ -157,10 +226,12 @@ def test_gpg_relinks_unless_its_graph_is_static(static):
     assert torch.equal(*outputs) == static
 
 
-def test_reinforce_weighs_each_action_by_its_return_above_the_mean():
-    learner = learner_of("gpg", ent_coef=0.0)
+@pytest.mark.parametrize("reward", ["own", "team"])
+def test_reinforce_weighs_each_action_by_its_return_above_the_mean(reward):
+    learner = learner_of("gpg", ent_coef=0.0, reward=reward)
     sent = rollout(learner)
-    returns = torch.stack([sum(0.9 ** (k - t) * sent.rewards[k] for k in range(t, 25)) for t in range(25)])[..., 0]
+    paid = sent.rewards if reward == "own" else sum(sent.rewards.split(1, 2))
+    returns = torch.stack([sum(0.9 ** (k - t) * paid[k] for k in range(t, 25)) for t in range(25)])[..., 0]
     returns = torch.stack([step - step.mean() for step in returns])
     log_probs = torch.distributions.Categorical(logits=learner.actor(sent.view)[0][:-1]).log_prob(sent.actions[..., 0])
     assert_close(on.reinforce_loss(learner.actor, sent)[0], -(log_probs * returns / returns.std()).mean())
@@ -244,6 +315,16 @@ def test_nothing_lost_reaches_a_mixer(algo, flags):
     assert torch.equal(weights("nothing"), weights("lost")) and not torch.equal(weights("nothing"), weights("arrived"))
 
 
+@pytest.mark.parametrize("rule", ["masked", "drop"])
+def test_a_lost_input_is_interpolated_whole_or_else_held(rule):
+    learner = learner_of("rvdn", p_missing=0.2, update_rule=rule)
+    sent = rollout(learner)
+    learner.link.arrivals = lambda acted: (torch.arange(26) != 5)[:, None].expand_as(acted)
+    truth, (received, _, usable) = sensing.flat(sent.view), learner.receive(sent)
+    assert_close(received.view.own[5], truth[4] if rule == "drop" else (truth[4] + truth[6]) / 2)
+    assert (~usable[:, 0, 0, 0]).nonzero().flatten().tolist() == ([4, 5] if rule == "drop" else [5])
+
+
 def test_an_imputed_agent_counts_in_the_total_but_is_not_trained():
     learner = learner_of("rvdn")
     batch = batch_of(learner)
@@ -283,11 +364,19 @@ def test_a_stopped_run_resumes_exactly_and_transfers_if_it_can(tmp_path, algo, m
 
 
 @pytest.mark.parametrize("algo", ALGOS)
-def test_each_method_learns(tmp_path, algo):
-    """Under the tuned features, repeating one move already earns 20."""
-    flags = {"total_timesteps": 9600, "eval_episodes": 100, "run_dir": str(tmp_path), "num_obstacles": 0, "num_agents": 2}
-    flags |= {"exploration_steps": 4800, "batch_size": 8, "update_every": 50} if algo in off.METHODS else {"num_envs": 16}
-    assert script(algo).train(script(algo).flags(algo)(**flags))["eval"]["return"][0] > 40
+def test_each_method_learns_which_action_pays_in_which_state(algo):
+    """Navigation itself takes tens of thousands of steps. Here the first input, +1 or -1, says whether 3 or 4 is paid."""
+    args = settings(algo, gamma=0.0, learning_rate=0.01, hidden_size=32, num_agents=2, num_obstacles=0)
+    learner = (
+        off.Learner(args) if algo in off.METHODS else (on.Reinforce if algo == "gpg" else informarl.Learner)(args, on.network)
+    )
+    view = rollout(learner).view
+    for _ in range(40):
+        view.own[..., 0] = torch.randn_like(view.own[..., 0]).sign()
+        logits, paid = learner.actor(view)[0][:-1], 3 + (view.own[:-1, ..., :1] > 0)
+        actions = torch.distributions.Categorical(logits=logits).sample()[..., None]
+        learner.learn(informarl.Rollout(view, actions, (actions == paid).float()))
+    assert (logits.argmax(3, keepdim=True) == paid).float().mean() > 0.95
 
 
 @pytest.mark.parametrize(
@@ -296,6 +385,7 @@ def test_each_method_learns(tmp_path, algo):
         ("gpg", "--update-epochs 2", "--update-epochs"),
         ("emp", "--p-missing 0.2", "--p-missing"),
         ("gpg", "--algo gpgg", "gpgg"),
+        ("gpg", "--num-envs 1", "2 or more"),
         ("rvdn", "--reward own", "--reward"),
         ("rvdn", "--p-missing 0.2 --imputer none", "--update-rule drop"),
         ("rqmix", "--buffer-size 3", "--buffer-size"),
@@ -317,5 +407,6 @@ def test_the_command_line_takes_its_defaults_from_the_method_and_the_recipe(tmp_
     monkeypatch.setattr(sys, "argv", ["script", *flags.split(), str(tmp_path)])
     shared.cli(off.train, off.flags, list(off.METHODS))
     stored = json.loads((tmp_path / "args.json").read_text())
-    assert (stored["information"], stored["reward"], stored["features"]) == ("neighbourhood", "team", "paper")
+    assert (stored["information"], stored["reward"], stored["features"]) == ("graph", "team", "paper")
     pytest.raises(runlog.UserError, off.train, off.Args(algo="rqmix")).match("flags")
+    pytest.raises(runlog.UserError, off.train, off.flags("rmaddpg")(p_missing=0.5)).match("has no --p-missing")

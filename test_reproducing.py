@@ -37,30 +37,35 @@ def run_all(*flags):
     return subprocess.run(**command(*flags), capture_output=True, check=False)
 
 
-def listed(*flags):
-    """The lines that run_all.sh hands to jobs.py."""
-    with_cat = command(*flags) | {"env": os.environ | {"PYTHON": "reader", "BASH_FUNC_exec%%": "() { cat; }"}}
-    lines = subprocess.run(**with_cat, capture_output=True, check=True).stdout.splitlines()
-    return {jobs.Job(name, script.removesuffix(".py"), tuple(flags)) for name, script, *flags in map(str.split, lines)}
+@pytest.fixture
+def listed(tmp_path):
+    """The jobs that run_all.sh hands over."""
+    (reader := tmp_path / "reader").write_text("#!/bin/sh\ncat\n")
+    reader.chmod(0o755)
+    return jobs.parse(subprocess.check_output(**command() | {"env": os.environ | {"PYTHON": str(reader)}}))
 
 
-def test_the_list_has_one_command_for_each_name_and_is_all_that_the_figures_and_claims_read():
-    names = [job.name for job in listed() if job.script != "play"]
-    assert len(names) == len(set(names)) and all(claims.is_listed(name, name.split("_")[0]) for name in names)
+def test_the_list_has_one_command_for_each_name_and_is_all_that_the_figures_and_claims_read(listed):
+    names = [job.name for job in listed if job.script != "play"]
+    assert len(names) == len(set(names)) and all(plot.is_listed(name) for name in names)
     drawn = {run for _, panels in plot.learning_curves().values() for _, _, lines in panels for run in lines.values()}
     assert drawn <= set(names)
     random = np.random.default_rng(0)
     metrics = [*claims.NAVIGATION, "predator_return", "listener_ignoring_messages", "random_predators_vs_fixed_prey"]
     metrics += [f"tested{m}/{metric}" for m in (3, 7, 10, 15) for metric in claims.NAVIGATION]
     made_up = {
-        name: curves.Result("", {metric: random.normal(size=3) for metric in metrics}, {"return": random.normal(size=(3, 4))})
+        name: curves.Result(
+            "",
+            {metric: random.normal(size=3) for metric in metrics},
+            dict.fromkeys(("return", "global_step"), np.ones((3, 4))),
+        )
         for name in names
     }
     assert "not run" not in claims.page(made_up, [], False).lower() and "not run" in claims.page({}, [], False)
 
 
-def test_a_name_stands_for_its_flags():
-    by_name = {job.name: job._replace(flags=list(job.flags)) for job in listed()}
+def test_a_name_stands_for_its_flags(listed):
+    by_name = {job.name: job for job in listed}
     tag = by_name["tag4_gain_p0.3_pre10000"].settings()
     assert (tag.env_id, tag.num_predators, tag.p_missing, tag.pretrain_episodes, tag.num_seeds) == ("tag", 4, 0.3, 10000, 10)
     assert [by_name[path.split("/")[0]].settings().critic for path in tag.against] == ["central", "local"]
@@ -90,6 +95,13 @@ def test_a_failure_stops_nothing_and_a_second_call_skips_or_refuses(tmp_path):
     assert (root / "tag3_gain_p0.1_pre10000" / "summary.json").stat().st_mtime_ns == untouched
     table = curves.read((str(root / "curves.csv"),))
     assert "pairs1_gain_p0.1_pre10000" in table and "tag4_gain_p0.1_pre10000" not in table
+
+    summary = json.loads((prey := root / "tag3_fixedprey" / "summary.json").read_text())
+    prey.write_text(json.dumps(summary | {"eval": {"return": [0, 0]}}))  # as if it had been trained anew
+    third = run_all("--quick", "--only", "paper_recipe", "--out", str(out))  # runs of other calls are checked too
+    assert third.returncode == 0 and not any(
+        "tag" in run and "gain" in run for run in curves.read((str(root / "curves.csv"),))
+    )
 
 
 def test_a_stopped_list_saves_its_runs_and_starts_no_others(tmp_path):
@@ -151,15 +163,18 @@ def test_the_interval_of_kept_covers_the_truth_19_times_in_20():
     assert 0.93 < np.mean([abs(share - 0.75) < half for share, half in draws]) < 0.97
 
 
-@pytest.mark.parametrize("ours, verdicts", [(-5.0, "yyn"), (-6.5, "nyn"), (-7.5, "nny")])
+@pytest.mark.parametrize(
+    "ours, verdicts", [(-6.9, ["reproduced", "not reproduced"]), (-7.1, ["not reproduced", "reproduced"])]
+)
 def test_matching_is_within_a_tenth_of_the_lossless_gain(ours, verdicts):
+    """The paper has GAIN match MADDPG at p = 0.1, and trail it at 0.4."""
     noise = np.array([-0.01, 0, 0.01])
     results = {
         f"pairs1_{name}": curves.Result("pairs1", {"return": x + noise, "listener_ignoring_messages": -16 + noise}, {})
-        for name, x in (("ours", ours), ("maddpg", -6))
+        for name, x in (("gain_p0.1", ours), ("gain_p0.4", ours), ("maddpg", -6))
     }
-    said = [claims.claim(results, "", "pairs1", "ours", relation, "maddpg")[-1] for relation in ("beats", "matches", "trails")]
-    assert said == [{"y": "reproduced", "n": "not reproduced"}[letter] for letter in verdicts]
+    said = [row[-1] for row in claims.ia_marl_claims(results) if row[-1] != "not run"]
+    assert said == verdicts
 
 
 @pytest.fixture(scope="module")
@@ -197,6 +212,7 @@ def test_plot_refuses_what_would_mislead_or_be_lost(mine, tmp_path):
     twin = shutil.copytree(mine, tmp_path / "elsewhere" / mine.name)
     refuses("one name", mine, twin)
     refuses("damaged", twin / "metrics.csv")
+    refuses("Rename it", shutil.copytree(mine, tmp_path / "pairs2_maddpg"))
     (twin / "summary.json").unlink()
     refuses("not a finished run", twin)
     shutil.copy(ROOT / "docs" / "curves.csv", tmp_path)
