@@ -365,14 +365,15 @@ def test_a_stopped_run_resumes_exactly_and_transfers_if_it_can(tmp_path, algo, m
 
 @pytest.mark.parametrize("algo", ALGOS)
 def test_each_method_learns_which_action_pays_in_which_state(algo):
-    """Navigation itself takes tens of thousands of steps. Here the first input, +1 or -1, says whether 3 or 4 is paid."""
-    args = settings(algo, gamma=0.0, learning_rate=0.01, hidden_size=32, num_agents=2, num_obstacles=0)
+    """Navigation itself takes tens of thousands of steps. Here the sign of the first input says whether 3 or 4 is paid."""
+    flags = {"buffer_size": 200, "logit_penalty": 0.1} if algo in off.METHODS else {"learning_rate": 0.01}
+    args = settings(algo, gamma=0.0, hidden_size=32, num_agents=2, num_obstacles=0, **flags)
     learner = (
         off.Learner(args) if algo in off.METHODS else (on.Reinforce if algo == "gpg" else informarl.Learner)(args, on.network)
     )
     view = rollout(learner).view
     for _ in range(40):
-        view.own[..., 0] = torch.randn_like(view.own[..., 0]).sign()
+        view.own[..., 0] = 3 * torch.randn_like(view.own[..., 0]).sign()
         logits, paid = learner.actor(view)[0][:-1], 3 + (view.own[:-1, ..., :1] > 0)
         actions = torch.distributions.Categorical(logits=logits).sample()[..., None]
         learner.learn(informarl.Rollout(view, actions, (actions == paid).float()))
