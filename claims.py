@@ -33,6 +33,7 @@ HEAVY_LOSS = (
     ("pairs1", "p = 0.4 in bursts of 5", "residual_p0.4_every100_bursts5"),
     ("pairs2", "p = 0.4", "residual_p0.4_every100"),
     ("tag5", "p = 0.3", "residual_p0.3_every100"),
+    ("tag5", "p = 0.3, no mask", "residual_p0.3_every100_nomask"),
 )
 TASKS = ("coverage", "formation", "line")
 NAVIGATION = {"return": ".1f", "completion_time": ".3f", "collisions_per_agent": ".2f", "success_rate": ".1%"}
@@ -170,7 +171,7 @@ def scores(results: Results, runs: dict[str, str]) -> str:
         [
             label,
             seeds(results, run),
-            f"{results[run].curves['global_step'][0, -1] / 1000:,.0f}k",
+            f"{round(results[run].curves['global_step'][0, -1], -4) / 1000:,.0f}k",
             *(cell(results, run, *metric) for metric in NAVIGATION.items()),
         ]
         for label, run in runs.items()
@@ -244,7 +245,7 @@ The *gain* is over a listener that ignores messages or, in tag, over random pred
 
 ### Heavy loss
 
-`--imputer residual --update-every 100`, with no pre-training:
+`--imputer residual --update-every 100`, with no pre-training. *No mask* adds `--update-rule all`.
 
 {table(["World", "Seeds", "`residual`", "MADDPG, no loss", "Floor", "Kept"], heavy_rows)}
 

@@ -81,7 +81,15 @@ def learning_curves() -> dict[str, tuple[int, list[Panel]]]:
 
     by_loss = lossless | {f"IA-MARL, p = {p}": f"gain_p{p}_pre10000" for p in (0.1, 0.2, 0.3)}
     inputs = {"Global": "rmappo", "Local": "local"} | {f"Nearest {k}": f"nearest{k}" for k in (1, 3, 5)}
-    heavy = [panel(w, {"MADDPG": "maddpg", "residual": run}, f", {n}", claims.score(w)) for w, n, run in claims.HEAVY_LOSS]
+    heavy = [
+        panel(
+            world,
+            {"MADDPG": "maddpg"} | {f"residual, {loss}": run for w, loss, run in claims.HEAVY_LOSS if w == world},
+            "",
+            claims.score(world),
+        )
+        for world in ("pairs1", "pairs2", "tag5")
+    ]
     rules = {"Masked": "masked", "residual": "residual", "Dropped": "drop"}
     lossy = {"No loss": "informarl"} | {f"{label}, p = 0.4": f"informarl_{name}_p0.4" for label, name in rules.items()}
     return {
@@ -101,8 +109,8 @@ def style(k: int) -> dict[str, Any]:
     return {"color": COLOURS[k % 7], "marker": MARKERS[k % 10], "markersize": 4, "linestyle": "-" if k < 7 else "--"}
 
 
-def draw_curves(results: Results, columns: int, panels: list[Panel]) -> Figure | None:
-    panels = [x for x in panels if any(run in results for run in x[2].values())]
+def draw_curves(results: Results, columns: int, panels: list[Panel], at_least: int = 2) -> Figure | None:
+    panels = [x for x in panels if sum(run in results for run in x[2].values()) >= at_least]  # else it compares nothing
     if not panels:
         return None
     columns = min(columns, len(panels))
@@ -123,6 +131,8 @@ def draw_curves(results: Results, columns: int, panels: list[Panel]) -> Figure |
         for k, (name, label) in enumerate(x for x in YARDSTICKS.get(metric, {}).items() if x[0] in final):
             axes.axhline(final[name].mean(), color="0.45", linestyle=(":", "-.")[k], linewidth=1, label=label)
         axes.margins(y=0.1)
+        if "listener_ignoring_messages" in final:  # nor must an untrained listener that runs off
+            axes.set_ylim(bottom=max(axes.get_ylim()[0], min(1.4 * final["listener_ignoring_messages"].mean(), mean[-1] - 1)))
         axes.set(title=heading, xlabel="Thousands of environment steps", ylabel=AXES[metric])
         axes.legend(title="Method (seeds)", fontsize=7, title_fontsize=7, loc="upper left", bbox_to_anchor=(1, 1))
     return figure
@@ -185,7 +195,7 @@ def overlays(results: Results) -> dict[str, Figure | None]:
         lines |= {run: run for run in yours if yours[run] == world}
         metrics = [m for m in AXES if all(m in results[run].curves for run in lines.values() if run in results)]
         panels = [(claims.title(world), m, lines) for m in metrics if m != "return" or "prey_return" not in metrics]
-        figures["yours_" + re.sub(r"\W+", "_", world)] = draw_curves(results, 2, panels)
+        figures["yours_" + re.sub(r"\W+", "_", world)] = draw_curves(results, 2, panels, at_least=1)
     return figures
 
 

@@ -57,14 +57,14 @@ kept() {
     ia pairs1 maddpg
     for schedule in "" every100; do
         for method in token random mean; do for p in 0.2 0.4; do ia pairs1 $method p$p $schedule; done; done
-        for method in gain drop interpolate; do for p in 0.2 0.4 0.6; do ia pairs1 $method p$p $schedule; done; done
-        for p in 0.4 0.7 0.8; do ia pairs1 residual p$p $schedule; done
+        for method in gain drop interpolate; do for p in 0.2 0.4 0.6 0.7; do ia pairs1 $method p$p $schedule; done; done
+        for p in 0.4 0.6 0.7 0.8 0.9; do ia pairs1 residual p$p $schedule; done
     done
 }
 heavy_loss() {
     for world in pairs1 pairs2 tag5; do ia $world maddpg; done
     ia pairs1 residual p0.7 every100; ia pairs1 residual p0.4 every100 bursts5
-    ia pairs2 residual p0.4 every100; ia tag5 residual p0.3 every100
+    ia pairs2 residual p0.4 every100; ia tag5 residual p0.3 every100; ia tag5 residual p0.3 every100 nomask
 }
 navigation_loss() {
     nav target7 informarl informarl.py

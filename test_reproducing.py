@@ -135,7 +135,7 @@ def test_slurm_runs_the_list_and_resumes_a_requeued_job(tmp_path):
     wait_for((out / "quick" / "results.md").exists)
     assert len(curves.read((str(out / "quick" / "curves.csv"),))) == 7
 
-    line, root = "long ia_marl.py --total-timesteps 300000 --eval-every 10000 --no-cuda\n", out / "one"
+    line, root = "long ia_marl.py --total-timesteps 100000 --eval-every 10000 --no-cuda\n", out / "one"
     call = [sys.executable, ROOT / "jobs.py", "--protocol", "one", "--out", out, "--slurm"]
     number = subprocess.run(call, input=line, text=True, capture_output=True, check=True).stdout.split("job ")[1].split(":")[0]
     log = root / "logs" / "long.log"
@@ -143,7 +143,7 @@ def test_slurm_runs_the_list_and_resumes_a_requeued_job(tmp_path):
     subprocess.run(["scontrol", "requeue", f"{number}_0"], check=True)  # what pre-emption does
     wait_for((root / "results.md").exists)
     assert "Stopped and saved" in log.read_text() and "Resuming" in log.read_text()
-    assert curves.read_folder(root / "long").curves["global_step"].tolist() == [list(range(10000, 300001, 10000))]
+    assert curves.read_folder(root / "long").curves["global_step"].tolist() == [list(range(10000, 100001, 10000))]
 
 
 def test_intervals_and_verdicts_are_students_and_welchs():
