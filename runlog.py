@@ -7,6 +7,7 @@ summary.json    speed and the final evaluation; there only once the run has fini
 """
 
 import csv
+import ctypes
 import dataclasses
 import errno
 import importlib.metadata
@@ -15,6 +16,7 @@ import itertools
 import json
 import math
 import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -80,7 +82,9 @@ def cli(main: Callable[[Any], Any], schema: type) -> None:
     try:
         args: Any = tyro.cli(schema)
         torch.set_flush_denormal(True)  # Adam's moments for a dead ReLU decay into denormals, which slow a CPU down
-        torch.empty(30 << 20, dtype=torch.uint8)  # once it has freed a block this big, glibc keeps smaller ones for reuse
+        if platform.libc_ver()[0] == "glibc":  # it would hand each large tensor back to the system, and fault the next one in
+            for option, value in (-4, 0), (-1, 2**31 - 1):  # M_MMAP_MAX and M_TRIM_THRESHOLD
+                ctypes.CDLL(None).mallopt(option, value)
         torch.set_float32_matmul_precision("medium" if args.fast_matmul else "highest")
         if args.cuda and torch.cuda.is_available():
             torch.set_default_device("cuda")
