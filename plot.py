@@ -132,7 +132,8 @@ def draw_curves(results: Results, columns: int, panels: list[Panel], at_least: i
             axes.axhline(final[name].mean(), color="0.45", linestyle=(":", "-.")[k], linewidth=1, label=label)
         axes.margins(y=0.1)
         if "listener_ignoring_messages" in final:  # nor must an untrained listener that runs off
-            axes.set_ylim(bottom=max(axes.get_ylim()[0], min(1.4 * final["listener_ignoring_messages"].mean(), mean[-1] - 1)))
+            ends = [results[run].curves[metric][:, -1].mean() - 1 for run in lines.values() if run in results]
+            axes.set_ylim(bottom=max(axes.get_ylim()[0], min(1.4 * final["listener_ignoring_messages"].mean(), *ends)))
         axes.set(title=heading, xlabel="Thousands of environment steps", ylabel=AXES[metric])
         axes.legend(title="Method (seeds)", fontsize=7, title_fontsize=7, loc="upper left", bbox_to_anchor=(1, 1))
     return figure
