@@ -55,7 +55,8 @@ METHODS: dict[str, tuple[dict[str, Any], str]] = {  # each one's defaults, and t
     "rvdn": (TEAM, "reward logit_penalty"),
     "rqmix": (TEAM, "reward logit_penalty"),
     "rmaddpg": (RECURRENT, f"gru {shared.LOSS_FLAGS}"),
-    "rmatd3": (RECURRENT, f"gru {shared.LOSS_FLAGS}"),
+    # TD3 draws its target actions, so a softer actor flattens Q, which softens it further: at 0.01 long runs collapse.
+    "rmatd3": (RECURRENT | {"logit_penalty": 0.001}, f"gru {shared.LOSS_FLAGS}"),
     "dgn_atoc": (
         {"batch_size": 8, "learning_rate": 1e-3},
         f"gru layer_norm logit_penalty {shared.LOSS_FLAGS}",

@@ -51,7 +51,13 @@ def test_the_list_has_one_command_for_each_name_and_is_all_that_the_figures_and_
     drawn = {run for _, panels in plot.learning_curves().values() for _, _, lines in panels for run in lines.values()}
     assert drawn <= set(names)
     random = np.random.default_rng(0)
-    metrics = [*claims.NAVIGATION, "predator_return", "listener_ignoring_messages", "random_predators_vs_fixed_prey"]
+    metrics = [
+        *claims.NAVIGATION,
+        "predator_return",
+        "prey_return",
+        "listener_ignoring_messages",
+        "random_predators_vs_fixed_prey",
+    ]
     metrics += [f"tested{m}/{metric}" for m in (3, 7, 10, 15) for metric in claims.NAVIGATION]
     made_up = {
         name: curves.Result(
