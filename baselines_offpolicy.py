@@ -67,7 +67,7 @@ METHODS: dict[str, tuple[dict[str, Any], str]] = {  # each one's defaults, and t
 def flags(algo: str, recipe: str = "tuned") -> Any:
     """The class of a method's settings: `train(flags("rqmix")(num_agents=7))`."""
     defaults, unused = METHODS[algo]
-    unused += " update_epochs num_minibatches gae_lambda clip_coef clip_vloss ent_coef"
+    unused += f" {shared.PPO_FLAGS} ent_coef"
     return shared.schema(Args, recipe, {"algo": algo, "num_minibatches": 1} | defaults, unused)
 
 
@@ -221,9 +221,8 @@ def gated_losses(learner: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         y = td_target(learner.args, batch.rewards, learner.target_net(view)[0].amax(3, keepdim=True))
         worth = (q.amax(3, keepdim=True) - net.q(view, ~coin).amax(3, keepdim=True)) * (2 * coin - 1)
         label = ((worth - worth.mean()) / (worth.std() + 1e-8) + 0.5).clamp(0, 1)
-    return (q[:-1].gather(3, batch.actions) - y).square().mean(), F.binary_cross_entropy_with_logits(
-        net.gate(net.inputs(view)), label
-    )
+    q_loss = (q[:-1].gather(3, batch.actions) - y).square().mean()
+    return q_loss, F.binary_cross_entropy_with_logits(net.gate(net.inputs(view)), label)
 
 
 def network(args: Args, example: View, critic: bool) -> nn.Module:

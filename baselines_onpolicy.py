@@ -30,11 +30,10 @@ class Args(informarl.Args):
     """keep the links of an episode's first step, in place of linking anew on each"""
 
 
-PPO_FLAGS = "update_epochs num_minibatches gae_lambda clip_coef clip_vloss"
 METHODS: dict[str, tuple[dict[str, Any], str]] = {  # each one's defaults, and the flags that it has no use for
     "gpg": (
         {"num_envs": 8, "num_minibatches": 1},
-        f"{PPO_FLAGS} gru layer_norm time_limit_ends",
+        f"{shared.PPO_FLAGS} gru layer_norm time_limit_ends",
     ),
     "emp": ({"information": "global", "update_epochs": 2}, "static_graph"),
 }

@@ -21,6 +21,7 @@ from sensing import View
 
 # --recipe sets the problem that a baseline is given. How it learns stays its own affair.
 FROM_RECIPE = "recipe features reward collision_weight centring time_limit_ends gamma total_timesteps max_neighbours".split()
+PPO_FLAGS = "update_epochs num_minibatches gae_lambda clip_coef clip_vloss"
 LOSS_FLAGS = "p_missing p_missing_per_agent burst_length lose imputer update_rule"
 
 

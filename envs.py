@@ -207,12 +207,10 @@ def match(cost: Annotated[Tensor, "B rows columns"]) -> Annotated[Tensor, "B row
     import numpy as np
     from scipy.optimize import linear_sum_assignment
 
-    matrices = (
-        cost.double().contiguous().numpy(force=True)
-    )  # or scipy would convert each one, which takes as long as solving it
-    return torch.as_tensor(np.concatenate([columns for _, columns in map(linear_sum_assignment, matrices)])).view(
-        len(cost), -1
-    )
+    # Convert them all at once, or scipy would convert each one, which takes as long as solving it.
+    matrices = cost.double().contiguous().numpy(force=True)
+    chosen = np.concatenate([columns for _, columns in map(linear_sum_assignment, matrices)])
+    return torch.as_tensor(chosen).view(len(cost), -1)
 
 
 def least_bearing(offsets: Annotated[Tensor, "... N 2 B"]) -> Annotated[Tensor, "... 1 B"]:
