@@ -4,7 +4,6 @@ A baseline is a network and a loss. Sensing, rollouts, evaluation, the loop and 
 so no method can gain or lose by them. Shapes: T steps, E episodes, N agents, C channels.
 """
 
-import argparse
 import dataclasses
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -39,11 +38,8 @@ def schema(base: type, recipe: str, defaults: dict[str, Any], unused: str) -> An
 
 def cli(train: Callable[[Any], Any], flags: Callable[[str, str], type], algos: list[str]) -> None:
     """--algo and --recipe are read first, as they set the other flags' defaults. A misspelt one is left for tyro to name."""
-    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    peek.add_argument("--algo", nargs="?")
-    peek.add_argument("--recipe", nargs="?")
-    known = peek.parse_known_args()[0]
-    runlog.cli(train, flags(known.algo if known.algo in algos else algos[0], "paper" if known.recipe == "paper" else "tuned"))
+    algo, recipe = runlog.peek("algo"), runlog.peek("recipe")
+    runlog.cli(train, flags(algo if algo in algos else algos[0], "paper" if recipe == "paper" else "tuned"))
 
 
 def check(args: Any) -> None:

@@ -122,6 +122,13 @@ def make_imputer(args: Args, groups: Annotated[Tensor, "C"]) -> Any:
     return imputers.make(args.imputer, args.num_seeds, groups, args.window, args.imputer_steps)
 
 
+def pretraining_length(args: Args) -> int:
+    """The paper's N_pre. Only an imputer with a network can use any."""
+    if args.pretrain_episodes is None:
+        return 4000 * (args.imputer == "gain")
+    return args.pretrain_episodes * (args.imputer in ("gain", "residual"))
+
+
 def padding_mask(sizes: list[int]) -> Annotated[Tensor, "N largest"]:
     return torch.arange(max(sizes)) < torch.tensor(sizes)[:, None]
 
@@ -261,7 +268,7 @@ def critic_loss(agents: Agents, batch: Batch) -> Annotated[Tensor, "S*N"]:
 
 
 def actor_loss(agents: Agents, batch: Batch) -> Annotated[Tensor, "S*N"]:
-    """Eq. 14, through the online actor. Agent i's action is made anew; the others' are the completed, stored ones."""
+    """Eq. 14. Agent i's action is made anew, by the online actor as in Eq. 4; the others' are the completed, stored ones."""
     logits = agents.actor(own(batch.obs).flatten(0, 1)).unflatten(0, batch.obs.shape[:2])  # (S, N, A, B)
     actions = torch.where(agents.is_self, agents.squash(logits, sample=True)[:, :, None], batch.actions)
     penalty = (logits.square().mean(3) * agents.action_used).sum(2) / agents.action_used.sum(1)
@@ -295,9 +302,7 @@ class Learner(nn.Module):
         self.args, self.link = args, envs.Link.from_flags(args, N)
         self.share = self.link.usable_share(args.update_rule)
         imputing = self.link.lossy and args.update_rule != "drop"
-        self.pretrain_episodes = (
-            4000 * (args.imputer == "gain") if args.pretrain_episodes is None else args.pretrain_episodes
-        ) * (imputing and args.imputer in ("gain", "residual"))
+        self.pretrain_episodes = pretraining_length(args) * imputing
         # Allocate only what the run can fill. An episode takes one more row than it has steps.
         longest = getattr(env, "longest_episode", envs.EPISODE_LENGTH)
         rollout, rows_per_step = args.num_envs * (longest + 1), 2 if hasattr(env, "longest_episode") else 1 + 1 / longest

@@ -10,7 +10,6 @@ Shapes: T steps, E episodes, N agents, K neighbours, H heads, C channels. All ag
 There are two recipes on this one architecture: Args is `tuned`, and PaperArgs lists all that `paper` sets otherwise.
 """
 
-import argparse
 import math
 from dataclasses import dataclass
 from functools import partial
@@ -585,9 +584,7 @@ def train(args: Args, make_learner: Any = Learner, name: str = "informarl") -> d
 
 
 def main() -> None:
-    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)  # the recipe sets the other flags' defaults
-    peek.add_argument("--recipe", nargs="?")
-    runlog.cli(train, RECIPES.get(peek.parse_known_args()[0].recipe, Args))
+    runlog.cli(train, PaperArgs if runlog.peek("recipe") == "paper" else Args)
 
 
 if __name__ == "__main__":

@@ -88,12 +88,10 @@ def own_state(job: Job, root: Path) -> str:
         return "done" if tested.exists() and json.loads(tested.read_text())["flags"] == job.flags else "to do"
     if not (folder / "args.json").exists() or not (text := (folder / "args.json").read_text()):
         return "to do"
-    args = job.settings()  # a flag that is newer than the folder was at its default there
-    old, new = (json.loads(json.dumps(dataclasses.asdict(x))) for x in (type(args)(), args))
-    old |= json.loads(text)
-    if changed := [name for name in new if name not in runlog.MAY_CHANGE - {"total_timesteps"} and old[name] != new[name]]:
-        differences = "; ".join(f"{runlog.flag(name)} was {old[name]}, now {new[name]}" for name in changed)
-        return f"its folder has other settings ({differences}). Move it away, or choose another --out."
+    args = job.settings()
+    old = {name: value for name, value in json.loads(text).items() if hasattr(args, name)}
+    if changed := runlog.differences(old, args, extending=False):
+        return f"its folder has other settings ({changed}). Move it away, or choose another --out."
     if job.inputs() and (root / f"{job.name}.opponents").read_text() != job.fingerprint(root):
         return "it was scored against other opponents. Move its folder away."
     if not (folder / "summary.json").exists():
@@ -127,8 +125,8 @@ def seconds(job: Job) -> float:
     period = args.update_every or 100 / float(envs.Link.from_flags(args, N).usable_share(args.update_rule)[0])
     learnt = args.p_missing > 0 and args.update_rule != "drop" and args.imputer in ("gain", "residual")
     per_step = (0.7e-3 if args.fast_matmul else 1.4e-3) * N * N / period + (2e-6 + 6e-6 * learnt) * N
-    pretraining = 4000 * (args.imputer == "gain") if args.pretrain_episodes is None else args.pretrain_episodes
-    return 1 + args.num_seeds * (args.total_timesteps + learnt * pretraining * envs.EPISODE_LENGTH) * per_step
+    pretraining = learnt * ia_marl.pretraining_length(args) * envs.EPISODE_LENGTH
+    return 1 + args.num_seeds * (args.total_timesteps + pretraining) * per_step
 
 
 def log_of(job: Job, root: Path) -> Path:

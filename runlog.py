@@ -6,6 +6,7 @@ checkpoint.pt   all that --resume and play.py need; replaced atomically
 summary.json    speed and the final evaluation; there only once the run has finished
 """
 
+import argparse
 import csv
 import ctypes
 import dataclasses
@@ -69,8 +70,8 @@ class RunArgs:
     """the W&B team"""
 
 
-# A resumed run may differ in these. A larger total extends it, and the rest do not change what is learnt.
-MAY_CHANGE = {field.name for field in dataclasses.fields(RunArgs)} - {"seed", "num_seeds", "fast_matmul"} | {"total_timesteps"}
+# A resumed run may differ in these, which do not change what is learnt.
+MAY_CHANGE = {field.name for field in dataclasses.fields(RunArgs)} - {"seed", "num_seeds", "fast_matmul"}
 
 
 class UserError(ValueError):
@@ -99,6 +100,13 @@ def cli(main: Callable[[Any], Any], schema: type) -> None:
         sys.exit(130)
 
 
+def peek(name: str) -> str | None:
+    """The value on the command line of a flag that sets the other flags' defaults, and so must be read before them."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(flag(name), nargs="?")
+    return getattr(parser.parse_known_args()[0], name)
+
+
 @contextmanager
 def checking_input() -> Iterator[None]:
     """Around set-up code that knows nothing of the command line, a ValueError is the user's to fix."""
@@ -118,6 +126,15 @@ def flag(name: str) -> str:
 def given(args: Any, name: str) -> bool:
     """Whether a flag differs from its default."""
     return getattr(args, name) != getattr(type(args), name)
+
+
+def differences(old: dict[str, Any], args: Any, extending: bool) -> str:
+    """How `args` differs from a run's stored settings, in words. A flag that did not exist then was at its default."""
+    new = json.loads(json.dumps(dataclasses.asdict(args)))
+    old = json.loads(json.dumps({name: getattr(type(args), name, None) for name in new} | old))
+    free = MAY_CHANGE | {"total_timesteps"} if extending and args.total_timesteps > old["total_timesteps"] else MAY_CHANGE
+    changed = [name for name in old if name not in free and old[name] != new.get(name)]
+    return "; ".join(f"{flag(name)} was {old[name]}, now {new.get(name)}" for name in changed)
 
 
 def require(args: Any, names: str, wanted: str, holds: Callable[[Any], bool]) -> None:
@@ -264,16 +281,11 @@ class Run:
             torch.cuda.set_rng_state(saved["cuda_rng"])
 
     def compare(self, script: str, old: dict[str, Any]) -> None:
-        """Refuse to carry on another run than this one. A flag that did not exist then must be at its default now."""
+        """Refuse to carry on another run than this one. A larger --total-timesteps extends it."""
         if script != self.script:
             raise UserError(f"{self.dir} is a run of {script}.py. Resume it with that script.")
-        old = json.loads(json.dumps({name: getattr(type(self.args), name, None) for name in self.settings} | old))
-        changed = [name for name in old if name not in MAY_CHANGE and old[name] != self.settings.get(name)]
-        if self.args.total_timesteps < old["total_timesteps"]:
-            changed.append("total_timesteps")
-        if changed:
-            differences = "; ".join(f"{flag(name)} was {old[name]}, now {self.settings.get(name)}" for name in changed)
-            raise UserError(f"Cannot resume {self.dir} with other settings: {differences}. Pass the earlier values.")
+        if changed := differences(old, self.args, extending=True):
+            raise UserError(f"Cannot resume {self.dir} with other settings: {changed}. Pass the earlier values.")
 
     def __enter__(self) -> "Run":
         with ExitStack() as stack:
