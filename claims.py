@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -25,6 +25,7 @@ BASELINES = {
     "GPG": "gpg",
     "GPG, static": "gpg_static",
 }
+INPUTS = {"Global": "rmappo", "Local": "local"} | {f"Nearest {k}": f"nearest{k}" for k in (1, 3, 5)}
 SWEEP = ("residual", "gain", "interpolate", "drop", "mean", "random", "token")
 SWEPT = re.compile(rf"pairs1_(({'|'.join(SWEEP)})_p(0\.\d+)(_every100|))")
 SCHEDULES = {"": "slowed as in the paper", "_every100": "every 100 steps"}
@@ -35,6 +36,7 @@ HEAVY_LOSS = (
     ("tag5", "p = 0.3", "residual_p0.3_every100"),
     ("tag5", "p = 0.3, no mask", "residual_p0.3_every100_nomask"),
 )
+TIMED = ("pairs1", "tag3", "tag4")
 TASKS = ("coverage", "formation", "line")
 NAVIGATION = {"return": ".1f", "completion_time": ".3f", "collisions_per_agent": ".2f", "success_rate": ".1%"}
 
@@ -80,15 +82,23 @@ def seeds(results: Results, *runs: str) -> str:
     return " or ".join(map(str, sorted({len(results[run].final["return"]) for run in runs if run in results}))) or "no"
 
 
+def final(results: Results, run: str, metric: str) -> Any:
+    return results[run].final.get(metric) if run in results else None
+
+
 def cell(results: Results, run: str, metric: str, style: str = ".1f") -> str:
-    if run not in results or metric not in results[run].final:
-        return ""
-    return plus_minus(curves.interval(results[run].final[metric]), style)
+    return "" if (values := final(results, run, metric)) is None else plus_minus(curves.interval(values), style)
 
 
 def table(header: Row, rows: Iterable[Row]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(line) + " |" for line in lines) if len(lines) > 2 else "Not run."
+
+
+def verdicts(claims: Iterable[Row]) -> str:
+    rows = list(claims)
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in Counter(row[-1] for row in rows).most_common())
+    return f"Of {len(rows)} claims: {tally}.\n\n" + table(["Claim", "First (seeds)", "Second (seeds)", "Verdict"], rows)
 
 
 def claim(words: str, a: Any, relation: str, b: Any, slack: float, is_time: bool = False) -> Row:
@@ -99,10 +109,6 @@ def claim(words: str, a: Any, relation: str, b: Any, slack: float, is_time: bool
     a, b = (-a, -b) if is_time else (a, b)
     arguments = {"beats": (a, b, 0.0), "matches": (a, b, -slack), "trails": (b, a, slack)}[relation]
     return [words, *cells, curves.verdict(*arguments)]
-
-
-def final(results: Results, run: str, metric: str) -> Any:
-    return results[run].final.get(metric) if run in results else None
 
 
 def ia_marl_claims(results: Results) -> Iterator[Row]:
@@ -130,19 +136,49 @@ def ia_marl_claims(results: Results) -> Iterator[Row]:
     yield row(4, "pairs1", "gain_p0.1_pre10000", "beats", "gain_p0.1_pre10000_nomask")
     yield row(4, "pairs1", "ddpg", "matches", "random_p0.1")
     yield row(4, "pairs1", "random_p0.1", "trails", "maddpg")
+    yield row(5, "pairs1", "drop_p0.1", "matches", "gain_p0.1_pre10000")
     for world, p in ("pairs1", 0.2), ("pairs2", 0.1), ("pairs2", 0.2):
         yield row(5, world, f"gain_p{p}_pre10000", "beats", f"drop_p{p}")
     for p, other, mask in itertools.product((0.1, 0.2), ("random", "token"), ("", "_nomask")):
         yield row(6, "pairs1", f"gain_p{p}_pre10000{mask}", "beats", f"{other}_p{p}{mask}")
 
 
+def timing_claims(results: Results) -> Iterator[Row]:
+    """Fig. 7. A run has one timing, which its seeds share, so the two numbers are compared as they are."""
+
+    def seconds(world: str, *parts: str) -> float:
+        times = [final(results, f"{world}_gain_p0.1_pre10000", f"seconds_per_25000_steps/{part}") for part in parts]
+        return sum(math.nan if x is None else x[0] for x in times)
+
+    def row(words: str, a: float, b: float, unit: str) -> Row:
+        if math.isnan(a + b):
+            return claim(words, None, "beats", None, 0)
+        return [words, f"{a:.2f}{unit}", f"{b:.2f}{unit}", ("reproduced" if a > b else "not reproduced") + " in one timing"]
+
+    marl, gain = (
+        {w: seconds(w, *parts) for w in TIMED} for parts in (("sampling", "learning"), ("imputer_training", "imputing"))
+    )
+    for world in TIMED:
+        yield row(f"Fig. 7. {title(world)}: MADDPG takes longer than GAIN", marl[world], gain[world], " s")
+    growth = (x["tag4"] / x["pairs1"] for x in (marl, gain))
+    yield row("Fig. 7. From 2 agents to 5, MADDPG's time grows faster than GAIN's", next(growth), next(growth), " times")
+
+
+def imputation_errors(results: Results) -> Iterator[Row]:
+    for p in 0.2, 0.4, 0.6:
+        runs, metric = [f"pairs1_{name}_p{p}_every100" for name in ("residual", "gain")], "imputation_rmse_observation"
+        if all(cells := [cell(results, run, metric, ".3f") for run in runs]):
+            ours, theirs = (final(results, run, metric) for run in runs)
+            yield [str(p), *cells, plus_minus(curves.kept(ours, theirs, floor=0), ".2f")]
+
+
 def informarl_claims(results: Results) -> Iterator[Row]:
     def row(words: str, a: Any, relation: str, b: Any) -> Row:
         return claim(words, a, relation, b, 0 if b is None else 0.02 * abs(b.mean()))
 
-    for label, name in ("local", "local"), *((f"the nearest {k}", f"nearest{k}") for k in (1, 3, 5)):
+    for label, name in list(INPUTS.items())[1:]:
         a, b = (final(results, f"target3_{x}", "return") for x in ("rmappo", name))
-        yield row(f"RMAPPO: global input beats {label}", a, "beats", b)
+        yield row(f"RMAPPO: global input beats {label.lower()}", a, "beats", b)
     for n, (label, name) in itertools.product((3, 7), list(BASELINES.items())[1:]):
         runs, relation = (f"target{n}_informarl_short", f"target{n}_{name}"), "matches" if name == "rmappo" else "beats"
         a, b = (results[run].curves["return"].mean(1) if run in results else None for run in runs)
@@ -160,10 +196,8 @@ def informarl_claims(results: Results) -> Iterator[Row]:
 
 
 def navigation(results: Results, run: str, prefix: str = "") -> str:
-    final = results[run].final if run in results else {}
-    return " / ".join(
-        format(final[prefix + name].mean(), style) for name, style in NAVIGATION.items() if prefix + name in final
-    )
+    columns = ((final(results, run, prefix + name), style) for name, style in NAVIGATION.items())
+    return " / ".join(format(values.mean(), style) for values, style in columns if values is not None)
 
 
 def scores(results: Results, runs: dict[str, str]) -> str:
@@ -220,7 +254,6 @@ def page(results: Results, figures: list[str], smoke: bool) -> str:
     for algo in "rvdn", "rqmix":
         lossy[f"{algo.upper()}, 3 agents, no loss"] = f"target3_{algo}"
         lossy |= {f"{algo.upper()}, p = 0.4, `{rule}`": f"target3_{algo}_{rule}_p0.4" for rule in ("interpolate", "drop")}
-    verdicts = ["Claim", "First (seeds)", "Second (seeds)", "Verdict"]
     everyone = BASELINES | {"InforMARL, `paper`": "informarl_paper"}
     yours = show(*sorted(name for name in figures if name.startswith("yours")))
     text = f"""{HEADER}
@@ -260,6 +293,10 @@ The gain kept with one speaker-listener pair, over {seeds(results, *filter(SWEPT
 
 {show("kept")}
 
+The RMSE of lost observations on fresh episodes, at the end of the runs that update every 100 steps:
+
+{table(["p", "`residual`", "`gain`", "Ratio"], imputation_errors(results))}
+
 ### Navigation under loss
 
 `masked` has no imputer: each agent learns from its own arrived steps.
@@ -273,7 +310,13 @@ The gain kept with one speaker-listener pair, over {seeds(results, *filter(SWEPT
 All but the row marked `paper` use the `tuned` recipe's features and reward terms; RVDN and RQMIX train on their sum.
 Sample complexity is the mean return over the whole learning curve.
 
-{table(verdicts, informarl_claims(results))}
+{verdicts(informarl_claims(results))}
+
+### The motivating experiment
+
+RMAPPO on Target with 3 agents, by its input.
+
+{scores(results, {label: f"target3_{name}" for label, name in INPUTS.items()})}
 
 {show("motivation")}
 
@@ -303,8 +346,10 @@ Cells here and in the next table are the mean reward / completion time / collisi
 `gain` has 4,000 pre-training episodes unless `pre` says otherwise, and `nomask` is the paper's simple-IA-MARL. MADDPG
 and DDPG lose nothing. In tag the score is the predators'. Without the mask every step is usable, so `nomask` also
 updates more often. The paper's text gives no loss rates or pre-training for Figs. 5 and 6; those are our choice.
+Methods are compared at equal steps, so one that *trails* may only be slower: see whether its curve still rises.
+Fig. 7's times are for 1,000 episodes of one seed.
 
-{table(verdicts, ia_marl_claims(results))}
+{verdicts([*ia_marl_claims(results), *timing_claims(results)])}
 
 {show(*(f"fig{k}" for k in range(2, 8)))}
 

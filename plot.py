@@ -80,7 +80,6 @@ def learning_curves() -> dict[str, tuple[int, list[Panel]]]:
         return lossless | {"IA-MARL": f"gain_p{p}_pre10000", "Incomplete steps dropped": f"drop_p{p}"}
 
     by_loss = lossless | {f"IA-MARL, p = {p}": f"gain_p{p}_pre10000" for p in (0.1, 0.2, 0.3)}
-    inputs = {"Global": "rmappo", "Local": "local"} | {f"Nearest {k}": f"nearest{k}" for k in (1, 3, 5)}
     heavy = [
         panel(
             world,
@@ -98,7 +97,7 @@ def learning_curves() -> dict[str, tuple[int, list[Panel]]]:
         "fig4": (1, [panel("pairs1", by_mask(0.1, "random"), ", p = 0.1")]),
         "fig5": (2, [panel(world, dropping(p), f", p = {p}") for world in ("pairs1", "pairs2") for p in low]),
         "fig6": (2, [panel("pairs1", by_mask(p, other), f", p = {p}") for other in ("random", "token") for p in low]),
-        "motivation": (2, both("target3", inputs)),
+        "motivation": (2, both("target3", claims.INPUTS)),
         "baselines": (2, both("target3", BASELINES) + both("target7", BASELINES)),
         "heavy_loss": (2, heavy),
         "navigation_loss": (2, both("target7", lossy)),
@@ -133,7 +132,8 @@ def draw_curves(results: Results, columns: int, panels: list[Panel], at_least: i
         axes.margins(y=0.1)
         if "listener_ignoring_messages" in final:  # nor must an untrained listener that runs off
             ends = [results[run].curves[metric][:, -1].mean() - 1 for run in lines.values() if run in results]
-            axes.set_ylim(bottom=max(axes.get_ylim()[0], min(1.4 * final["listener_ignoring_messages"].mean(), *ends)))
+            bottom = min(1.4 * final["listener_ignoring_messages"].mean(), *ends)
+            axes.set_ylim(bottom, axes.dataLim.ymax + 1)
         axes.set(title=heading, xlabel="Thousands of environment steps", ylabel=AXES[metric])
         axes.legend(title="Method (seeds)", fontsize=7, title_fontsize=7, loc="upper left", bbox_to_anchor=(1, 1))
     return figure
@@ -162,7 +162,7 @@ def draw_kept(results: Results) -> Figure | None:
 
 def draw_time(results: Results) -> Figure | None:
     """The paper's Fig. 7."""
-    found = {w: results[run].final for w in ("pairs1", "tag3", "tag4") if (run := f"{w}_gain_p0.1_pre10000") in results}
+    found = {w: results[run].final for w in claims.TIMED if (run := f"{w}_gain_p0.1_pre10000") in results}
     if not found:
         return None
     axes, below = Figure(figsize=(7, 3), layout="constrained").subplots(), np.zeros(len(found))

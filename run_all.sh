@@ -3,7 +3,7 @@
 #
 #   bash run_all.sh [--quick | --few-seeds] [--only NAME]... [--out DIR] [--jobs N] [--fast-matmul] [--slurm] [--dry-run]
 #
-#   --quick       a smoke run of everything, in minutes      --few-seeds    three seeds, but ten on speaker-listener
+#   --quick       a smoke run of everything, in minutes      --few-seeds    three seeds, but ten with one pair
 #   --only        one of the experiments below               --out          where it all goes (default: runs/all)
 #   --jobs        runs at once (default: one for each core)  --fast-matmul  train MADDPG in bfloat16
 #   --slurm       submit job arrays                          --dry-run      list what is left to do, and stop
@@ -43,7 +43,7 @@ baselines() {
         for algo in rmaddpg rmatd3 rvdn rqmix dgn_atoc; do nav $world $algo baselines_offpolicy.py --algo $algo $short; done
     done
 }
-paper_recipe() { nav target3 informarl_paper informarl.py --recipe paper; }
+paper_recipe() { nav target3 informarl_paper informarl.py --recipe paper --total-timesteps $paper_steps; }
 scalability() { for n in 3 7 10; do nav target$n informarl informarl.py; test_with target${n}_informarl 3 7 10 15; done; }
 tasks() {
     for task in coverage formation line; do
@@ -55,11 +55,11 @@ tasks() {
 # Beyond the papers
 kept() {
     ia pairs1 maddpg
-    for schedule in "" every100; do
-        for method in token random mean; do for p in 0.2 0.4; do ia pairs1 $method p$p $schedule; done; done
-        for method in gain drop interpolate; do for p in 0.2 0.4 0.6 0.7; do ia pairs1 $method p$p $schedule; done; done
-        for p in 0.4 0.6 0.7 0.8 0.9; do ia pairs1 residual p$p $schedule; done
-    done
+    for method in token random mean; do sweep $method "" 0.2; sweep $method every100 0.2; done  # each goes on until it breaks
+    sweep gain "" 0.1 0.2 0.3 0.4; sweep gain every100 0.2 0.4 0.6
+    sweep drop "" 0.1 0.2 0.4; sweep drop every100 0.4 0.6 0.7
+    sweep interpolate "" 0.2 0.4 0.6; sweep interpolate every100 0.4 0.6 0.7
+    sweep residual "" 0.2 0.4 0.7; sweep residual every100 0.2 0.4 0.6 0.7 0.8 0.9
 }
 heavy_loss() {
     for world in pairs1 pairs2 tag5; do ia $world maddpg; done
@@ -79,19 +79,23 @@ navigation_loss() {
 }
 
 lossless() { ia "$1" maddpg; ia "$1" ddpg; }
+sweep() { for p in "${@:3}"; do ia pairs1 "$1" "p$p" $2; done; }  # METHOD SCHEDULE P...
 ia() {  # WORLD WORD...: the words, joined by _, are the run's name, and each stands for some flags
     local flags word
-    case $1 in
-        pairs*) flags="--num-seeds $pair_seeds --num-pairs ${1#pairs}" ;;
-        tag*) flags="--num-seeds $tag_seeds --env-id tag --num-predators ${1#tag}"
+    case $1_$2 in
+        pairs1_* | pairs2_maddpg | pairs2_residual) flags="--num-seeds $main_seeds --num-pairs ${1#pairs}" ;;
+        pairs*) flags="--num-seeds $other_seeds --num-pairs ${1#pairs}" ;;
+        tag*) flags="--num-seeds $other_seeds --env-id tag --num-predators ${1#tag}"
             if [[ $2 != fixed* ]]; then  # both sides learn, so each is scored against fixed opponents
                 ia "$1" fixedpredators; ia "$1" fixedprey
-                flags+=" --against $1_fixedpredators/policy.pt $1_fixedprey/policy.pt"
+                flags+=" --against $1_fixedpredators/policy.pt $1_fixedprey/policy.pt --eval-every 50000"
+                flags+=" --total-timesteps $((300000 * (${1#tag} - 1)))"  # more predators take longer to level off
             fi ;;
     esac
     for word in "${@:2}"; do case $word in
         maddpg) ;;
-        ddpg) flags+=" --critic local --learning-rate 0.01 --exploration-noise 0.3" ;;  # its best of the tuning grid
+        ddpg) flags+=" --critic local"  # in tag, where nothing is tuned, it has MADDPG's settings
+            [[ $1 == tag* ]] || flags+=" --learning-rate 0.01 --exploration-noise 0.3" ;;  # its best of the tuning grid
         fixedpredators) flags+=" --seed 1000" ;;
         fixedprey) flags+=" --seed 1000 --critic local" ;;
         drop) flags+=" --update-rule drop" ;;
@@ -108,7 +112,8 @@ nav() { echo "$1_$2 ${*:3} --env-id ${1%%[0-9]*} --num-agents ${1##*[a-z]} --num
 test_with() { for m in "${@:2}"; do echo "$1/tested$m play.py $1/policy.pt --num-agents $m $tiny_play"; done; }
 
 fail() { echo "Error: $*" >&2; exit 2; }
-protocol=full pair_seeds=10 tag_seeds=10 nav_seeds=5 precision="" tiny_ia="" tiny_nav="" tiny_play="" only=() options=()
+protocol=full main_seeds=10 other_seeds=10 nav_seeds=5 paper_steps=2000000
+precision="" tiny_ia="" tiny_nav="" tiny_play="" only=() options=()
 while (($#)); do
     case $1 in
         --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}"; continue ;;
@@ -116,7 +121,7 @@ while (($#)); do
             if [[ $1 == --only ]]; then IFS=", " read -ra names <<<"$2"; only+=("${names[@]}"); else options+=("$1=$2"); fi
             shift ;;
         --quick) protocol=quick ;;
-        --few-seeds) [[ $protocol == quick ]] || protocol=few-seeds tag_seeds=3 nav_seeds=3 ;;
+        --few-seeds) [[ $protocol == quick ]] || protocol=few-seeds other_seeds=3 nav_seeds=3 paper_steps=800000 ;;
         --fast-matmul) precision=$1 ;;
         --slurm | --dry-run) options+=("$1") ;;
         -h | --help) sed -n '2,10s/^# \{0,1\}//p' "$0"; echo "Experiments: ${experiments[*]}"; exit ;;
@@ -125,7 +130,7 @@ while (($#)); do
     shift
 done
 if [[ $protocol == quick ]]; then  # where a flag comes twice, the later one holds
-    pair_seeds=2 tag_seeds=2 nav_seeds=2 tiny_play="--episodes 10"
+    main_seeds=2 other_seeds=2 nav_seeds=2 tiny_play="--episodes 10"
     tiny_ia="--total-timesteps 2000 --eval-every 500 --eval-episodes 10 --pretrain-episodes 20 --batch-size 64"
     tiny_ia+=" --learning-starts 0 --update-every 100"
     tiny_nav="--total-timesteps 1600 --eval-every 400 --eval-episodes 10 --num-envs 16"

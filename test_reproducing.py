@@ -58,6 +58,8 @@ def test_the_list_has_one_command_for_each_name_and_is_all_that_the_figures_and_
         "listener_ignoring_messages",
         "random_predators_vs_fixed_prey",
     ]
+    metrics += [f"seconds_per_25000_steps/{part}" for part in ("sampling", "learning", "imputer_training", "imputing")]
+    metrics += ["imputation_rmse_observation"]
     metrics += [f"tested{m}/{metric}" for m in (3, 7, 10, 15) for metric in claims.NAVIGATION]
     made_up = {
         name: curves.Result(
@@ -181,6 +183,18 @@ def test_matching_is_within_a_tenth_of_the_lossless_gain(ours, verdicts):
     }
     said = [row[-1] for row in claims.ia_marl_claims(results) if row[-1] != "not run"]
     assert said == verdicts
+
+
+def test_fig7_compares_the_two_halves_of_the_time_and_their_growth():
+    parts = [f"seconds_per_25000_steps/{part}" for part in ("sampling", "learning", "imputer_training", "imputing")]
+    times = {"pairs1": [[1], [1], [2], [1]], "tag4": [[2], [6], [5], [1]]}
+    results = {f"{w}_gain_p0.1_pre10000": curves.Result(w, dict(zip(parts, x, strict=True)), {}) for w, x in times.items()}
+    assert [row[1:] for row in claims.timing_claims(results)] == [
+        ["2.00 s", "3.00 s", "not reproduced in one timing"],
+        ["", "", "not run"],
+        ["8.00 s", "6.00 s", "reproduced in one timing"],
+        ["4.00 times", "2.00 times", "reproduced in one timing"],
+    ]
 
 
 @pytest.fixture(scope="module")
