@@ -26,7 +26,7 @@ LOSS_FLAGS = "p_missing p_missing_per_agent burst_length lose imputer update_rul
 
 def schema(base: type, recipe: str, defaults: dict[str, Any], unused: str) -> Any:
     """The dataclass `base` with one method's defaults, and without the flags that would do nothing to it."""
-    defaults = {name: getattr(informarl.RECIPES[recipe], name) for name in FROM_RECIPE} | defaults
+    defaults = {name: getattr(informarl.RECIPES[recipe], name) for name in FROM_RECIPE} | {"imputer": "none"} | defaults
     hidden = f"{unused} information neighbourhood_size num_layers num_heads graph_width cuda_graphs".split()
     hidden += ["radius", "max_neighbours"] * (defaults.get("information") == "global")
     fields = [

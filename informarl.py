@@ -107,8 +107,8 @@ class Args(runlog.RunArgs):
     """lose records in bursts of this mean length (default: independently)"""
     lose: Literal["record", "observation", "action", "reward"] = "record"
     """the part of a record that gets lost"""
-    imputer: Literal["none", "gain", "random", "token", "mean", "interpolate", "residual"] = "none"
-    """what fills lost observations and rewards; with none, advantages stop at each hole"""
+    imputer: Literal["auto", "none", "gain", "random", "token", "mean", "interpolate", "residual"] = "auto"
+    """what fills the holes; with none, advantages stop at each; auto is residual under the team reward, else none"""
     update_rule: Literal["masked", "all", "drop"] = "masked"
     """learn from steps where the agent's own data arrived, from all, or from those where everyone's did"""
 
@@ -116,6 +116,11 @@ class Args(runlog.RunArgs):
     """steps between rows of the log, each with an evaluation on a fifth of --eval-episodes"""
     eval_episodes: int = 500
     """fresh episodes per seed in the final evaluation"""
+
+    def __post_init__(self) -> None:
+        if self.imputer == "auto":  # an agent's own term survives masking, but one lost term spoils the team's sum
+            lossy = self.p_missing > 0 or any(self.p_missing_per_agent)
+            self.imputer = "residual" if lossy and self.reward == "team" and self.update_rule != "drop" else "none"
 
 
 @dataclass
@@ -476,7 +481,8 @@ def check(args: Args) -> None:
     runlog.require(args, "gamma gae_lambda", "between 0 and 1", lambda x: 0 <= x <= 1)
     runlog.require(args, "max_neighbours neighbourhood_size", "from 1 to 31", lambda x: 0 < x < envs.CANDIDATES)
     applies = dict.fromkeys(("max_neighbours", "num_layers", "num_heads", "graph_width"), args.information == "graph")
-    applies |= {"radius": args.information in ("graph", "neighbourhood"), "imputer": args.update_rule != "drop"}
+    applies |= {"radius": args.information in ("graph", "neighbourhood")}
+    applies |= {"imputer": args.update_rule != "drop" or args.imputer == "none"}
     applies |= {"neighbourhood_size": args.information == "neighbourhood", "centring": args.env_id == "formation"}
     if idle := [name for name, used in applies.items() if not used and runlog.given(args, name)]:
         raise runlog.UserError(f"{runlog.flag(idle[0])} has no effect beside the other flags of this run. Leave it out.")

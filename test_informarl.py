@@ -371,6 +371,8 @@ def test_nothing_lost_reaches_the_learner(recipe, imputer, rule, part):
         ({"imputer": "mean", "update_rule": "all"}, 1),
         ({"imputer": "none"}, 0.7**2),
         ({"imputer": "none", "reward": "team"}, 0.7**4),
+        ({}, 0.7**2),  # by default only the team reward is imputed
+        ({"reward": "team"}, 0.7),
         ({"update_rule": "drop"}, 0.7**6),
     ],
 )
@@ -534,3 +536,12 @@ def test_cuda_run_learns_and_opens_on_the_cpu(tmp_path, graphs):
     with torch.device("cuda"):
         summary = informarl.train(Args(run_dir=str(tmp_path), total_timesteps=64_000, cuda_graphs=graphs))
     assert summary["eval"]["return"][0] > 70 and played(tmp_path)["return"] > 70
+
+
+@RECIPES
+def test_a_run_that_imputes_nothing_stores_none_and_so_resumes_from_any_release(recipe):
+    for flags in {}, {"p_missing": 0.2, "update_rule": "drop"}:
+        informarl.check(args := recipe(**flags))
+        assert not runlog.differences(json.loads(json.dumps(vars(args))) | {"imputer": "none"}, args, extending=False)
+    assert PaperArgs(p_missing_per_agent=(0, 0, 0.5)).imputer == "residual"
+    pytest.raises(runlog.UserError, informarl.check, recipe(update_rule="drop", imputer="mean")).match("--imputer")
