@@ -156,7 +156,7 @@ def draw_kept(results: Results) -> Figure | None:
             xlim=(-0.03, 0.93),
         )
         if axes.containers:
-            axes.legend(fontsize=8, loc="lower right")
+            axes.legend(fontsize=8, loc="lower left", ncols=2)
     return figure
 
 

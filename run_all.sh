@@ -58,7 +58,7 @@ kept() {
     for method in token random mean; do sweep $method "" 0.2; sweep $method every100 0.2; done  # each goes on until it breaks
     sweep gain "" 0.1 0.2 0.3 0.4; sweep gain every100 0.2 0.4 0.6
     sweep drop "" 0.1 0.2 0.4; sweep drop every100 0.4 0.6 0.7
-    sweep interpolate "" 0.4; sweep interpolate every100 0.4 0.6 0.7
+    sweep interpolate "" 0.4; sweep interpolate every100 0.4 0.6 0.7 0.8
     sweep residual "" 0.4 0.7; sweep residual every100 0.2 0.4 0.6 0.7 0.8 0.9
 }
 heavy_loss() {
