@@ -25,6 +25,8 @@ import sensing
 import stacked
 from sensing import View
 
+UNLIKELY = math.log(0.005)  # a log-probability; see Learner.prepare
+
 
 @dataclass
 class Args(runlog.RunArgs):
@@ -381,8 +383,12 @@ class Learner(nn.Module):
                     self.imputer.learn(x, cells)
             table = self.imputer.fill(x, cells)[0].transpose(0, 1).unflatten(1, (E, N))
             self.stats[4] = average((table - truth).square(), holes & exists).sqrt()
-        # A lost neighbourhood stays empty. What a neighbour's record says of this agent did arrive, and is kept there.
-        view = View(table[..., :-6], *(x * seen for x in sent.view[1:]))
+        # A lost neighbourhood is empty. What a neighbour's record says of this agent did arrive, and is kept there.
+        edges = [x * seen for x in sent.view[1:]]  # (K, T + 1, E, N, ...)
+        if self.args.gru:  # a memory meets no blanks when it acts, so it is given the last neighbourhood that arrived
+            latest = (torch.arange(T + 1)[:, None, None, None] * seen).cummax(0).values
+            edges = [x.gather(1, latest.expand_as(x)) for x in edges]
+        view = View(table[..., :-6], *edges)
         received = Rollout(view, table[:T, ..., -6:-1].argmax(3, keepdim=True), table[:T, ..., -1:])
         if self.imputer is not None:
             return received, everything, everything if rule == "all" else arrived[:T]
@@ -411,6 +417,10 @@ class Learner(nn.Module):
         view = View(*(x[..., :-1, :, :, :] for x in view))
         log_probs = log_policy(self.actor, view).gather(0, actions[None])[0]
         self.stats[3] = usable.float().mean()
+        if self.link.lossy and args.gru:
+            # A memory rebuilt across holes is not the one that acted, and may all but rule out the action that was
+            # taken. PPO would push its logit down without end, until the policy collapsed. Such steps are left out.
+            usable, log_probs = usable & (log_probs > UNLIKELY), log_probs.clamp(min=UNLIKELY)
         scaled = ((x - mean) / deviation for x in (values[:-1], returns))
         return view, Batch(actions, log_probs, advantages, next(scaled), next(scaled), usable.float(), critic_weight.float())
 

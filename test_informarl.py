@@ -545,3 +545,20 @@ def test_a_run_that_imputes_nothing_stores_none_and_so_resumes_from_any_release(
         assert not runlog.differences(json.loads(json.dumps(vars(args))) | {"imputer": "none"}, args, extending=False)
     assert PaperArgs(p_missing_per_agent=(0, 0, 0.5)).imputer == "residual"
     pytest.raises(runlog.UserError, informarl.check, recipe(update_rule="drop", imputer="mean")).match("--imputer")
+
+
+def test_a_memory_gets_the_last_neighbourhood_that_arrived_and_skips_actions_that_it_rules_out():
+    args = PaperArgs(p_missing=0.4, imputer="mean", **TINY)
+    learner, env = informarl.Learner(args), informarl.make_env(args, 4)
+    sent = informarl.rollout(env, learner.actor, env.reset())
+    arrived = learner.link.arrivals((torch.arange(26) < 25)[:, None].expand(4, -1, 3))
+    learner.link.arrivals = lambda _: arrived
+    learner.actor.head.bias.data[2] = -200  # so far from the policy that acted that a ratio could overflow
+    view, batch = learner.prepare(sent)
+    for episode, agent in itertools.product(range(4), range(3)):
+        held = 0 * sent.view.nodes[:, 0, episode, agent]
+        for t in range(25):
+            held = sent.view.nodes[:, t, episode, agent] if arrived[episode, t, agent] else held
+            assert torch.equal(view.nodes[:, t, episode, agent], held)
+    assert torch.equal(batch.actor_weight > 0, arrived.transpose(0, 1)[:25, ..., None] & (sent.actions != 2))
+    assert batch.log_probs.min() > -6
