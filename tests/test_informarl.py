@@ -90,7 +90,7 @@ def test_edges_are_the_entities_within_the_radius():
 
 
 def test_paper_features_are_the_official_ones():
-    path = Path(__file__).parent.parent / "shared/data/target-reference.json"
+    path = Path(__file__).parents[2] / "shared/data/target-reference.json"
     if not path.exists():
         pytest.skip("the recorded official episodes are not in ../shared/data")
     for episode in json.loads(path.read_text())["episodes"]:
@@ -459,7 +459,7 @@ def test_a_robot_with_its_own_readings_acts_as_in_the_simulator(tmp_path, recipe
 
 
 def test_the_documented_robot_reaches_its_goal(trained):
-    (code,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parent / "docs/play.md").read_text(), re.DOTALL)
+    (code,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/play.md").read_text(), re.DOTALL)
     scope = {}
     exec(code.replace("runs/target", str(trained[0])), scope)
     assert math.dist(scope["position"], scope["goal"]) < 0.05

@@ -22,7 +22,7 @@ import jobs
 import plot
 import runlog
 
-ROOT = Path(__file__).parent
+ROOT = Path(__file__).parents[1]
 
 
 def command(*flags):

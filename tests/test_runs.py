@@ -29,7 +29,7 @@ import envs
 import ia_marl
 import runlog
 
-ROOT = Path(__file__).parent
+ROOT = Path(__file__).parents[1]
 # Every test that takes `script` runs for each of these: 1000 steps in 8 or more iterations, with a log row every 250.
 SCRIPTS = {
     "ia_marl": "--p-missing 0.2 --pretrain-episodes 15 --learning-starts 50 --batch-size 16 --hidden-size 8",
