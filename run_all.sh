@@ -140,4 +140,6 @@ for name in "${only[@]}"; do
     [[ " ${experiments[*]} " == *" $name "* ]] || fail "there is no experiment '$name'. Choose from: ${experiments[*]}."
 done
 runs=$(for name in "${only[@]}"; do "$name"; done; echo; for name in "${experiments[@]}"; do "$name"; done)  # chosen, then all
-OMP_NUM_THREADS=1 exec "${PYTHON:-python}" "$(dirname "$0")/jobs.py" --protocol $protocol ${options[@]+"${options[@]}"} <<<"$runs"
+project=$(CDPATH= cd -- "$(dirname "$0")" && pwd)
+export OMP_NUM_THREADS=1 PYTHONPATH="$project${PYTHONPATH:+:$PYTHONPATH}"
+exec "${PYTHON:-python}" -P -m reproduce.jobs --protocol $protocol ${options[@]+"${options[@]}"} <<<"$runs"

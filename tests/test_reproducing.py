@@ -1,5 +1,8 @@
-"""run_all.sh, and the statistics, table and figures that come out of it."""
+"""run_all.sh, and the statistics, tables and figures that come out of it."""
 
+import contextlib
+import errno
+import io
 import json
 import math
 import os
@@ -7,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -15,112 +19,152 @@ import pytest
 from PIL import Image
 from scipy import stats
 
-import claims
-import curves
 import ia_marl
-import jobs
 import plot
 import runlog
+from reproduce import claims, curves, figures, jobs, report
 
 ROOT = Path(__file__).parents[1]
+PUBLISHED = ROOT / "docs" / "curves.csv"
+TIMES = [f"seconds_per_25000_steps/{part}" for part in ("sampling", "learning", "imputer_training", "imputing")]
 
 
-def command(*flags):
-    return {
-        "args": ["bash", ROOT / "run_all.sh", *flags],
-        "env": os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""},
-        "text": True,
-    }
+def run_all(*flags, python=sys.executable, cwd=None, **variables):
+    environment = os.environ | {"PYTHON": str(python), "CUDA_VISIBLE_DEVICES": ""} | variables
+    return subprocess.run(["bash", ROOT / "run_all.sh", *flags], env=environment, cwd=cwd, text=True, capture_output=True)
 
 
-def run_all(*flags):
-    return subprocess.run(**command(*flags), capture_output=True, check=False)
+def executable(path, script):
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return path
 
 
 @pytest.fixture
-def listed(tmp_path):
-    """The jobs that run_all.sh hands over."""
-    (reader := tmp_path / "reader").write_text("#!/bin/sh\ncat\n")
-    reader.chmod(0o755)
-    return jobs.parse(subprocess.check_output(**command() | {"env": os.environ | {"PYTHON": str(reader)}}))
+def listing(tmp_path):
+    """What run_all.sh, given some flags, hands over to reproduce/jobs.py."""
+    reader = executable(tmp_path / "reader", "cat")
+    return lambda *flags: run_all(*flags, python=reader).stdout
 
 
-def test_the_list_has_one_command_for_each_name_and_is_all_that_the_figures_and_claims_read(listed):
-    names = [job.name for job in listed if job.script != "play"]
-    assert len(names) == len(set(names)) and all(plot.is_listed(name) for name in names)
-    drawn = {run for _, panels in plot.learning_curves().values() for _, _, lines in panels for run in lines.values()}
-    assert drawn <= set(names)
+@pytest.fixture
+def carry_out(monkeypatch):
+    """Run reproduce/jobs.py on a list, and return what it printed and its exit message. Here torch is imported already."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+    def call(text, root, **options):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(text))
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            try:
+                jobs.main(jobs.Args(root.name, root.parent, **options))
+            except SystemExit as stop:
+                return printed.getvalue(), stop.code
+        return printed.getvalue(), None
+
+    return call
+
+
+def test_the_list_has_one_command_for_each_name_and_is_all_that_the_figures_and_claims_read(listing):
+    names = [job.name for job in jobs.parse(listing()) if job.script != "play"]
+    assert len(names) == len(set(names))
+    assert all(report.is_listed(name) for name in names)
+    for panels in figures.learning_curves().values():
+        for panel in panels:
+            assert set(panel.runs.values()) <= set(names)
+
+    metrics = [*report.NAVIGATION, *TIMES, "predator_return", "prey_return", "imputation_rmse_observation"]
+    metrics += ["listener_ignoring_messages", "random_predators_vs_fixed_prey"]
+    metrics += [f"tested{size}/{metric}" for size in (3, 7, 10, 15) for metric in report.NAVIGATION]
     random = np.random.default_rng(0)
-    metrics = [
-        *claims.NAVIGATION,
-        "predator_return",
-        "prey_return",
-        "listener_ignoring_messages",
-        "random_predators_vs_fixed_prey",
-    ]
-    metrics += [f"seconds_per_25000_steps/{part}" for part in ("sampling", "learning", "imputer_training", "imputing")]
-    metrics += ["imputation_rmse_observation"]
-    metrics += [f"tested{m}/{metric}" for m in (3, 7, 10, 15) for metric in claims.NAVIGATION]
-    made_up = {
-        name: curves.Result(
-            "",
-            {metric: random.normal(size=3) for metric in metrics},
-            dict.fromkeys(("return", "global_step"), np.ones((3, 4))),
-        )
-        for name in names
-    }
-    assert "not run" not in claims.page(made_up, [], False).lower() and "not run" in claims.page({}, [], False)
+    made_up = {}
+    for name in names:
+        final = {metric: random.normal(size=3) for metric in metrics}
+        made_up[name] = curves.Result(name.split("_")[0], final, {"return": np.ones((3, 4)), "global_step": np.ones((1, 4))})
+    assert "not run" not in report.page(made_up, [], False).lower()
+    assert "not run" in report.page({}, [], False)
 
 
-def test_a_name_stands_for_its_flags(listed):
-    by_name = {job.name: job for job in listed}
+def test_a_name_stands_for_its_flags(listing):
+    by_name = {job.name: job for job in jobs.parse(listing())}
     tag = by_name["tag4_gain_p0.3_pre10000"].settings()
     assert (tag.env_id, tag.num_predators, tag.p_missing, tag.pretrain_episodes, tag.num_seeds) == ("tag", 4, 0.3, 10000, 10)
     assert [by_name[path.split("/")[0]].settings().critic for path in tag.against] == ["central", "local"]
-    bursts = by_name["pairs1_residual_p0.4_every100_bursts5"].settings()
-    assert (bursts.imputer, bursts.update_every, bursts.burst_length) == ("residual", 100, 5)
+    swept = by_name["pairs1_residual_p0.4_every100"].settings()
+    assert (swept.imputer, swept.update_every) == ("residual", 100)
     team = by_name["target10_informarl"].settings()
     assert (team.env_id, team.num_agents, team.num_seeds) == ("target", 10, 5)
 
 
-def test_a_failure_stops_nothing_and_a_second_call_skips_or_refuses(tmp_path):
-    out = tmp_path / "my results $HOME"
-    root, flags = out / "quick", ("--quick", "--only", "fig7", "--out", str(out))
-    (root / "pairs1_gain_p0.1_pre10000").mkdir(parents=True)
-    (blocker := root / "pairs1_gain_p0.1_pre10000" / "notes.txt").write_text("mine")
-    first = run_all(*flags)
-    assert first.returncode == 1 and "1 of 7 runs failed" in first.stderr and "not empty" in first.stderr, first.stderr
-    assert first.stdout.startswith("7 of 7 runs to do") and blocker.read_text() == "mine"
-    assert "smoke run" in (root / "results.md").read_text() and Image.open(root / "figures" / "fig7.png").width > 500
+def test_a_failure_stops_nothing_and_a_second_call_skips_or_refuses(listing, carry_out, tmp_path):
+    root = tmp_path / "my results $HOME" / "quick"
+    pair, tag = "pairs1_gain_p0.1_pre10000", "tag3_gain_p0.1_pre10000"
+    lines = listing("--quick", "--only", "fig7").split("\n\n")[0].splitlines()
+    text = "\n".join(line for line in lines if not line.startswith("tag4"))  # these two runs, and tag's opponents
+
+    def plotted():
+        return curves.read([root / "curves.csv"]).keys()
+
+    (root / pair).mkdir(parents=True)
+    blocker = root / pair / "notes.txt"
+    blocker.write_text("mine")
+    printed, failure = carry_out(text, root)
+    assert printed.startswith("4 of 4 runs to do")
+    assert "1 of 4 runs failed" in failure and "not empty" in failure
+    assert blocker.read_text() == "mine"
+    assert "smoke run" in (root / "results.md").read_text()
+    assert Image.open(root / "figures" / "fig7.png").width > 500
     assert ia_marl.load_agents(str(root / "tag3_fixedprey" / "policy.pt")).args.critic == "local"
 
     blocker.unlink()
-    settings = root / "tag4_gain_p0.1_pre10000" / "args.json"
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"tau": 0.5}))  # as if its default had changed since
-    untouched = (root / "tag3_gain_p0.1_pre10000" / "summary.json").stat().st_mtime_ns
-    second = run_all(*flags)
-    assert second.stdout.startswith("1 of 7 runs to do") and "--tau was 0.5, now 0.01" in second.stderr and second.returncode
-    assert (root / "tag3_gain_p0.1_pre10000" / "summary.json").stat().st_mtime_ns == untouched
-    table = curves.read((str(root / "curves.csv"),))
-    assert "pairs1_gain_p0.1_pre10000" in table and "tag4_gain_p0.1_pre10000" not in table
+    settings_file = root / tag / "args.json"
+    settings = settings_file.read_text()
+    settings_file.write_text(json.dumps(json.loads(settings) | {"tau": 0.5}))  # as if its default had changed since
+    summary_file = root / "tag3_fixedprey" / "summary.json"
+    written_at = summary_file.stat().st_mtime_ns
+    printed, failure = carry_out(text, root)
+    assert printed.startswith("1 of 4 runs to do") and "--tau was 0.5, now" in failure
+    assert summary_file.stat().st_mtime_ns == written_at
+    assert pair in plotted() and tag not in plotted()
 
-    summary = json.loads((prey := root / "tag3_fixedprey" / "summary.json").read_text())
-    prey.write_text(json.dumps(summary | {"eval": {"return": [0, 0]}}))  # as if it had been trained anew
-    third = run_all("--quick", "--only", "paper_recipe", "--out", str(out))  # runs of other calls are checked too
-    assert third.returncode == 0 and not any(
-        "tag" in run and "gain" in run for run in curves.read((str(root / "curves.csv"),))
-    )
+    settings_file.write_text(settings)
+    assert jobs.states(jobs.parse(text), root)[tag] == jobs.DONE
+    summary = json.loads(summary_file.read_text())
+    summary_file.write_text(json.dumps(summary | {"eval": {"return": [0, 0]}}))  # as if it had been trained anew
+    printed, failure = carry_out(f"{lines[0]}\n\n{text}", root)  # runs of other calls are checked too
+    assert failure is None
+    assert "tag3_fixedpredators" in plotted() and tag not in plotted()
 
 
-def test_a_stopped_list_saves_its_runs_and_starts_no_others(tmp_path):
-    with subprocess.Popen(**command("--only", "scalability", "--jobs", "1", "--out", str(tmp_path))) as process:
-        log = tmp_path / "full" / "logs" / "target10_informarl.log"
-        while process.poll() is None and not list(tmp_path.glob("full/*/events*")):
-            time.sleep(0.1)
-        time.sleep(1)
-        process.send_signal(signal.SIGTERM)
-    assert process.returncode == 130 and "Stopped and saved" in log.read_text()
-    assert [path.parent.name for path in tmp_path.glob("full/*/*.pt")] == ["target10_informarl"]
+def test_a_stopped_list_saves_its_runs_and_starts_no_others(carry_out, tmp_path):
+    command = "informarl.py --num-envs 8 --eval-every 200 --eval-episodes 5 --total-timesteps"
+    log = tmp_path / "logs" / "longest.log"
+    ended = threading.Event()
+
+    def stop_once_training():
+        while not ended.wait(0.02):
+            if log.exists() and "global_step=" in log.read_text():
+                os.kill(os.getpid(), signal.SIGTERM)
+                return
+
+    threading.Thread(target=stop_once_training).start()
+    try:
+        _, status = carry_out(f"other {command} 100000\nlongest {command} 200000", tmp_path, jobs=1)
+    finally:
+        ended.set()
+    assert status == 130 and "Stopped and saved" in log.read_text()
+    assert (tmp_path / "longest" / "checkpoint.pt").exists() and not (tmp_path / "other").exists()
+
+
+def test_run_all_works_from_any_folder_and_each_slurm_job_waits_for_the_one_before(tmp_path):
+    (tmp_path / "envs.py").write_text("raise ImportError('the file of a user must not take the place of ours')")
+    executable(tmp_path / "sbatch", 'echo "$@" >> calls; cat > script; echo "$(($(wc -l < calls)));cluster"')
+    done = run_all("--slurm", "--only", "fig7", cwd=tmp_path, PATH=f"{tmp_path}:{os.environ['PATH']}")
+    assert done.stdout.startswith(f"7 of 7 runs to do, in {tmp_path / 'runs/all/full'}"), done.stderr
+    opponents_first, then_tag, then_report = (tmp_path / "calls").read_text().splitlines()
+    assert opponents_first.count(",") == 4 and "--dependency" not in opponents_first
+    assert then_tag.count(",") == 1 and then_tag.endswith("afterany:1")
+    assert "--array" not in then_report and then_report.endswith("afterany:2")
 
 
 @pytest.mark.parametrize("flags, mention", [("--only fig9", "fig2"), ("--quik", "--quik"), ("--out", "needs a value")])
@@ -130,7 +174,7 @@ def test_a_bad_option_is_named(flags, mention):
 
 
 @pytest.mark.skipif("TEST_SLURM" not in os.environ, reason="submits jobs; set TEST_SLURM=1 where a Slurm of your own runs")
-def test_slurm_runs_the_list_and_resumes_a_requeued_job(tmp_path):
+def test_slurm_runs_the_list_and_resumes_a_requeued_job(carry_out, tmp_path):
     def wait_for(condition):
         deadline = time.monotonic() + 600
         while not condition():
@@ -141,11 +185,11 @@ def test_slurm_runs_the_list_and_resumes_a_requeued_job(tmp_path):
     done = run_all("--slurm", "--quick", "--only", "fig7", "--out", str(out))
     assert done.returncode == 0 and done.stdout.count("Submitted") == 3, done.stderr
     wait_for((out / "quick" / "results.md").exists)
-    assert len(curves.read((str(out / "quick" / "curves.csv"),))) == 7
+    assert len(curves.read([out / "quick" / "curves.csv"])) == 7
 
-    line, root = "long ia_marl.py --total-timesteps 100000 --eval-every 10000 --no-cuda\n", out / "one"
-    call = [sys.executable, ROOT / "jobs.py", "--protocol", "one", "--out", out, "--slurm"]
-    number = subprocess.run(call, input=line, text=True, capture_output=True, check=True).stdout.split("job ")[1].split(":")[0]
+    root = out / "one"
+    printed, _ = carry_out("long ia_marl.py --total-timesteps 100000 --eval-every 10000 --no-cuda\n", root, slurm=True)
+    number = printed.split("job ")[1].split(":")[0]
     log = root / "logs" / "long.log"
     wait_for(lambda: log.exists() and "global_step=10000 " in log.read_text())
     subprocess.run(["scontrol", "requeue", f"{number}_0"], check=True)  # what pre-emption does
@@ -157,8 +201,8 @@ def test_slurm_runs_the_list_and_resumes_a_requeued_job(tmp_path):
 def test_intervals_and_verdicts_are_students_and_welchs():
     random = np.random.default_rng(0)
     a, b = random.normal(1, 1, 10), random.normal(0, 3, 4)
-    (mean, half), expected = curves.interval(a), stats.ttest_1samp(a, 0).confidence_interval()
-    assert (mean - half, mean + half) == pytest.approx(tuple(expected))
+    mean, half = curves.interval(a)
+    assert (mean - half, mean + half) == pytest.approx(tuple(stats.ttest_1samp(a, 0).confidence_interval()))
     low, high = stats.ttest_ind(a, b, equal_var=False).confidence_interval()
     margins = low - 0.01, low + 0.01, high - 0.01, high + 0.01
     assert [curves.verdict(a, b, m) for m in margins] == ["reproduced", "undecided", "undecided", "not reproduced"]
@@ -181,19 +225,17 @@ def test_matching_is_within_a_tenth_of_the_lossless_gain(ours, verdicts):
         f"pairs1_{name}": curves.Result("pairs1", {"return": x + noise, "listener_ignoring_messages": -16 + noise}, {})
         for name, x in (("gain_p0.1", ours), ("gain_p0.4", ours), ("maddpg", -6))
     }
-    said = [row[-1] for row in claims.ia_marl_claims(results) if row[-1] != "not run"]
-    assert said == verdicts
+    assert [claim.verdict for claim in claims.ia_marl_claims(results) if claim.verdict != "not run"] == verdicts
 
 
 def test_fig7_compares_the_two_halves_of_the_time_and_their_growth():
-    parts = [f"seconds_per_25000_steps/{part}" for part in ("sampling", "learning", "imputer_training", "imputing")]
     times = {"pairs1": [[1], [1], [2], [1]], "tag4": [[2], [6], [5], [1]]}
-    results = {f"{w}_gain_p0.1_pre10000": curves.Result(w, dict(zip(parts, x, strict=True)), {}) for w, x in times.items()}
-    assert [row[1:] for row in claims.timing_claims(results)] == [
-        ["2.00 s", "3.00 s", "not reproduced in one timing"],
-        ["", "", "not run"],
-        ["8.00 s", "6.00 s", "reproduced in one timing"],
-        ["4.00 times", "2.00 times", "reproduced in one timing"],
+    results = {f"{w}_gain_p0.1_pre10000": curves.Result(w, dict(zip(TIMES, x, strict=True)), {}) for w, x in times.items()}
+    assert [claim[1:] for claim in claims.timing_claims(results)] == [
+        ("2.00 s", "3.00 s", "not reproduced in one timing"),
+        ("", "", "not run"),
+        ("8.00 s", "6.00 s", "reproduced in one timing"),
+        ("4.00 times", "2.00 times", "reproduced in one timing"),
     ]
 
 
@@ -206,28 +248,50 @@ def mine(tmp_path_factory):
 
 
 def test_a_run_is_read_seed_by_seed_and_survives_the_table(mine, tmp_path):
-    result, rows = curves.read_folder(mine), runlog.load_checkpoint(mine)["rows"]
+    result = curves.read_folder(mine)
+    rows = runlog.load_checkpoint(mine)["rows"]
     assert result.curves["return"][2].tolist() == [r["eval/return"] for r in rows if (r["phase"], r["seed"]) == ("train", 2)]
-    curves.write_table({"a": result}, tmp_path / "curves.csv")
-    text = (tmp_path / "curves.csv").read_text()
-    (tmp_path / "curves.csv").write_text(text + "\n", encoding="utf-8-sig", newline="\r\n")  # as a spreadsheet saves it
-    again = curves.read((str(tmp_path / "curves.csv"),))["a"]
+    table = tmp_path / "curves.csv"
+    table.write_text(curves.as_table({"a": result}) + "\n", encoding="utf-8-sig", newline="\r\n")  # as a spreadsheet saves it
+    again = curves.read([table])["a"]
     for before, after in (result.final, again.final), (result.curves, again.curves):
-        assert before.keys() == after.keys() and all(after[k] == pytest.approx(x, rel=1e-3) for k, x in before.items())
+        assert before.keys() == after.keys()
+        assert all(after[metric] == pytest.approx(x, rel=1e-3) for metric, x in before.items())
 
 
-def test_your_run_is_drawn_beside_ours_and_the_docs_are_what_the_table_gives(mine, tmp_path):
-    plot.main(plot.Args((str(ROOT / "docs" / "curves.csv"), str(mine)), tmp_path))
+def test_your_run_is_drawn_beside_ours_and_the_docs_are_what_the_table_gives(mine, tmp_path, monkeypatch):
+    saved = {}
+    with monkeypatch.context() as patch:  # rendering every figure would take seconds
+        patch.setattr(figures.Figure, "savefig", lambda figure, path, dpi: saved.update({path.name: figure}))
+        plot.main(plot.Args((str(PUBLISHED), str(mine)), tmp_path))
     assert (tmp_path / "results.md").read_text().startswith((ROOT / "docs" / "results.md").read_text())
-    figure = plot.overlays(curves.read((str(tmp_path / "curves.csv"),)))["yours_pairs1"]
-    labels = [text.get_text() for text in figure.axes[0].get_legend().get_texts()]
+    yours = saved.pop("yours_pairs1.png")
+    assert saved.keys() == {path.name for path in (ROOT / "docs" / "figures").iterdir()}
+    yours.savefig(io.BytesIO())  # this fails if the folder's name is read as a formula
+    labels = [text.get_text() for text in yours.axes[0].get_legend().get_texts()]
     assert labels[0] == "MADDPG (10)" and any("method (3)" in label for label in labels)
-    assert (ROOT / "docs" / "curves.csv").stat().st_size < 2e6
+    assert PUBLISHED.stat().st_size < 2e6
+
+
+def test_a_full_disk_leaves_the_table_that_was_also_the_input(mine, tmp_path, monkeypatch):
+    def full_disk(file):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    table = tmp_path / "curves.csv"
+    before = curves.as_table({"earlier": curves.read_folder(mine)})
+    table.write_text(before)
+    monkeypatch.setattr(figures, "draw_all", lambda results, yours: {})
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(runlog.UserError, match="No space left") as refusal:
+        report.write([table, mine], tmp_path)
+    assert "--resume" not in str(refusal.value)
+    assert table.read_text() == before
 
 
 def test_plot_refuses_what_would_mislead_or_be_lost(mine, tmp_path):
     def refuses(mention, *paths):
-        pytest.raises(runlog.UserError, plot.main, plot.Args(tuple(map(str, paths)), tmp_path)).match(mention)
+        with pytest.raises(runlog.UserError, match=mention):
+            report.write(paths, tmp_path)
 
     twin = shutil.copytree(mine, tmp_path / "elsewhere" / mine.name)
     refuses("one name", mine, twin)
@@ -235,7 +299,7 @@ def test_plot_refuses_what_would_mislead_or_be_lost(mine, tmp_path):
     refuses("Rename it", shutil.copytree(mine, tmp_path / "pairs2_maddpg"))
     (twin / "summary.json").unlink()
     refuses("not a finished run", twin)
-    shutil.copy(ROOT / "docs" / "curves.csv", tmp_path)
+    shutil.copy(PUBLISHED, tmp_path)
     refuses("holds other runs", mine)
     (tmp_path / "results.md").write_text("my notes")
     refuses("not written by plot.py", mine)

@@ -1,0 +1,277 @@
+"""Each claim of the two papers with its verdict, and the names of the runs that the tables and figures read.
+
+A run's name is its world and then its method, as run_all.sh makes them: pairs1_gain_p0.2, target7_rmappo.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from reproduce import curves
+from reproduce.curves import Estimate, Results
+
+# InforMARL's experiments. Each dictionary maps a label to a method.
+BASELINES = {
+    "InforMARL": "informarl_short",
+    "RMAPPO": "rmappo",
+    "RMADDPG": "rmaddpg",
+    "RMATD3": "rmatd3",
+    "RVDN": "rvdn",
+    "RQMIX": "rqmix",
+    "EMP": "emp",
+    "DGN+ATOC": "dgn_atoc",
+    "GPG": "gpg",
+    "GPG, static": "gpg_static",
+}
+INPUTS = {"Global": "rmappo", "Local": "local", "Nearest 1": "nearest1", "Nearest 3": "nearest3", "Nearest 5": "nearest5"}
+TASKS = ("coverage", "formation", "line")
+
+# The sweep over loss rates with one pair: its methods, the endings of its names, and the pattern of a whole name.
+SWEEP = ("residual", "gain", "interpolate", "drop", "mean", "random", "token")
+SCHEDULES = {"": "slowed as in the paper", "_every100": "every 100 steps"}
+SWEPT = re.compile(rf"pairs1_(?P<method>{'|'.join(SWEEP)})_p(?P<p>0\.\d+)(?P<schedule>_every100|)")
+
+# World, label and method.
+HEAVY_LOSS = (
+    ("pairs1", "p = 0.7", "residual_p0.7_every100"),
+    ("pairs1", "p = 0.4 in bursts of 5", "residual_p0.4_every100_bursts5"),
+    ("pairs2", "p = 0.4", "residual_p0.4_every100"),
+    ("tag5", "p = 0.3", "residual_p0.3_every100"),
+    ("tag5", "p = 0.3, no mask", "residual_p0.3_every100_nomask"),
+)
+
+# The run that Fig. 7 times in each world.
+TIMED = {world: f"{world}_gain_p0.1_pre10000" for world in ("pairs1", "tag3", "tag4")}
+
+Scores = np.ndarray | None  # one for each seed, or None if the run was not given
+Relation = Literal["beats", "matches", "trails"]
+
+
+class Claim(NamedTuple):
+    """A row of a table of verdicts."""
+
+    words: str
+    first: str = ""
+    second: str = ""
+    verdict: str = "not run"
+
+
+# Looking up scores
+
+
+def title(world: str) -> str:
+    known = re.fullmatch(r"(pairs|tag|target|coverage|formation|line)(\d+)( .*)?", world)
+    if not known:
+        return world
+    kind, size, rest = known.groups("")
+    if kind == "pairs":
+        noun = "pair" if size == "1" else "pairs"
+        return f"Speaker-listener, {size} {noun}{rest}"
+    if kind == "tag":
+        return f"Tag, {size} predators{rest}"
+    return f"{kind.capitalize()}, {size} agents{rest}"
+
+
+def plus_minus(estimate: Estimate, style: str) -> str:
+    mean, half = estimate
+    if math.isnan(half):
+        return f"{mean:{style}}"
+    return f"{mean:{style}} ± {half:{style}}"
+
+
+def seeds(results: Results, *runs: str) -> str:
+    """How many seeds these runs have, in words: "10", or "3 or 10"."""
+    counts = {len(results[run].final["return"]) for run in runs if run in results}
+    return " or ".join(map(str, sorted(counts))) or "no"
+
+
+def final(results: Results, run: str, metric: str) -> Scores:
+    if run not in results:
+        return None
+    return results[run].final.get(metric)
+
+
+def main_metric(world: str) -> str:
+    return "predator_return" if world.startswith("tag") else "return"
+
+
+def floor(lossless: curves.Result) -> float:
+    """What a gain is measured from: random predators against the fixed prey, or the listener that ignores messages."""
+    if lossless.world.startswith("tag"):
+        return lossless.final["random_predators_vs_fixed_prey"].mean()
+    return lossless.final["listener_ignoring_messages"].mean()
+
+
+def kept(method: curves.Result, lossless: curves.Result) -> Estimate:
+    """The share of lossless MADDPG's gain that a method keeps."""
+    metric = main_metric(lossless.world)
+    return curves.kept(method.final[metric], lossless.final[metric], floor(lossless))
+
+
+def sweep(results: Results) -> dict[tuple[str, str], dict[float, Estimate]]:
+    """With one pair: for each method and schedule, the share kept at each loss rate."""
+    if "pairs1_maddpg" not in results:
+        return {}
+    lines: dict[tuple[str, str], dict[float, Estimate]] = defaultdict(dict)
+    for run in sorted(results):
+        name = SWEPT.fullmatch(run)
+        if name:
+            line = lines[name["method"], name["schedule"]]
+            line[float(name["p"])] = kept(results[run], results["pairs1_maddpg"])
+    return dict(lines)
+
+
+# Verdicts
+
+
+def judge(words: str, a: Scores, relation: Relation, b: Scores, slack: float, is_time: bool = False) -> Claim:
+    """The scores `a` beat `b`, match them to within `slack`, or trail them by more. Of a time, less is better."""
+    if a is None or b is None:
+        return Claim(words)
+    style = ".3f" if is_time else ".1f"
+    first = f"{plus_minus(curves.interval(a), style)} ({len(a)})"
+    second = f"{plus_minus(curves.interval(b), style)} ({len(b)})"
+    if is_time:
+        a, b = -a, -b
+    if relation == "beats":
+        verdict = curves.verdict(a, b, margin=0)
+    elif relation == "matches":
+        verdict = curves.verdict(a, b, margin=-slack)
+    else:
+        verdict = curves.verdict(b, a, margin=slack)
+    return Claim(words, first, second, verdict)
+
+
+def ia_marl_claims(results: Results) -> Iterator[Claim]:
+    """The IA-MARL paper's Figs. 2 to 6."""
+
+    def claim(figure: int, world: str, ours: str, relation: Relation, other: str, as_prey: bool = False) -> Claim:
+        words = f"Fig. {figure}. {title(world)}: `{ours}` {relation} `{other}`"
+        metric = main_metric(world)
+        if as_prey:
+            words += ", as prey"
+            metric = "prey_return"
+        lossless = results.get(f"{world}_maddpg")
+        if lossless is None:
+            return Claim(words)
+        # The slack is a tenth of lossless MADDPG's gain. The prey has no floor, so there it is a tenth of the return.
+        gain = lossless.final[metric].mean()
+        if not as_prey:
+            gain -= floor(lossless)
+        a = final(results, f"{world}_{ours}", metric)
+        b = final(results, f"{world}_{other}", metric)
+        return judge(words, a, relation, b, slack=0.1 * abs(gain))
+
+    # Fig. 2: pre-training lets GAIN match lossless MADDPG up to p = 0.3. Without any, it does so only at 0.1.
+    for p in 0.1, 0.2, 0.3, 0.4:
+        for pretraining, limit in ("_pre0", 0.1), ("", 0.3), ("_pre10000", 0.3):
+            yield claim(2, "pairs1", f"gain_p{p}{pretraining}", "matches" if p <= limit else "trails", "maddpg")
+        yield claim(2, "pairs1", f"gain_p{p}_pre10000", "beats", "ddpg")
+        if p in (0.2, 0.3):
+            yield claim(2, "pairs1", f"gain_p{p}_pre10000", "beats", f"gain_p{p}_pre0")
+
+    # Fig. 3: the larger the team, the lower the loss rate up to which it matches.
+    for world, limit in ("pairs2", 0.2), ("tag3", 0.2), ("tag4", 0.1), ("tag5", 0.1):
+        rates = (0.1, 0.2) if world == "tag3" else (0.1, 0.2, 0.3)
+        for p in rates:
+            yield claim(3, world, f"gain_p{p}_pre10000", "matches" if p <= limit else "trails", "maddpg")
+        if world.startswith("tag"):
+            yield claim(3, world, "gain_p0.1_pre10000", "matches", "maddpg", as_prey=True)
+    yield claim(3, "pairs2", "gain_p0.3_pre10000", "beats", "ddpg")
+
+    # Fig. 4: both the mask and a good imputer are needed.
+    yield claim(4, "pairs1", "ddpg", "beats", "gain_p0.1_pre10000_nomask")
+    yield claim(4, "pairs1", "ddpg", "beats", "random_p0.1_nomask")
+    yield claim(4, "pairs1", "gain_p0.1_pre10000", "beats", "gain_p0.1_pre10000_nomask")
+    yield claim(4, "pairs1", "ddpg", "matches", "random_p0.1")
+    yield claim(4, "pairs1", "random_p0.1", "trails", "maddpg")
+
+    # Fig. 5: dropping incomplete steps does as well only with few agents and little loss.
+    yield claim(5, "pairs1", "drop_p0.1", "matches", "gain_p0.1_pre10000")
+    for world, p in ("pairs1", 0.2), ("pairs2", 0.1), ("pairs2", 0.2):
+        yield claim(5, world, f"gain_p{p}_pre10000", "beats", f"drop_p{p}")
+
+    # Fig. 6: GAIN beats the simple imputers, with the mask and without.
+    for p in 0.1, 0.2:
+        for other in "random", "token":
+            for mask in "", "_nomask":
+                yield claim(6, "pairs1", f"gain_p{p}_pre10000{mask}", "beats", f"{other}_p{p}{mask}")
+
+
+def timing_claims(results: Results) -> Iterator[Claim]:
+    """Fig. 7. A run has one timing, which its seeds share, so the two numbers are compared as they are."""
+
+    def seconds(run: str, *parts: str) -> float:
+        total = 0.0
+        for part in parts:
+            timing = final(results, run, f"seconds_per_25000_steps/{part}")
+            if timing is None:
+                return math.nan
+            total += timing[0]
+        return total
+
+    def exceeds(words: str, a: float, b: float, unit: str) -> Claim:
+        if math.isnan(a) or math.isnan(b):
+            return Claim(words)
+        verdict = "reproduced" if a > b else "not reproduced"
+        return Claim(words, f"{a:.2f} {unit}", f"{b:.2f} {unit}", f"{verdict} in one timing")
+
+    maddpg = {}
+    gain = {}
+    for world, run in TIMED.items():
+        maddpg[world] = seconds(run, "sampling", "learning")
+        gain[world] = seconds(run, "imputer_training", "imputing")
+        yield exceeds(f"Fig. 7. {title(world)}: MADDPG takes longer than GAIN", maddpg[world], gain[world], "s")
+
+    maddpg_growth = maddpg["tag4"] / maddpg["pairs1"]
+    gain_growth = gain["tag4"] / gain["pairs1"]
+    yield exceeds("Fig. 7. From 2 agents to 5, MADDPG's time grows faster than GAIN's", maddpg_growth, gain_growth, "times")
+
+
+def informarl_claims(results: Results) -> Iterator[Claim]:
+    def claim(words: str, a: Scores, relation: Relation, b: Scores) -> Claim:
+        """On returns, with a slack of 2%."""
+        if b is None:
+            return Claim(words)
+        return judge(words, a, relation, b, slack=0.02 * abs(b.mean()))
+
+    def mean_of_curve(run: str) -> Scores:
+        """The sooner a method learns, the higher this is."""
+        if run not in results:
+            return None
+        return results[run].curves["return"].mean(1)
+
+    # The motivating experiment.
+    for label, method in INPUTS.items():
+        if label != "Global":
+            a = final(results, "target3_rmappo", "return")
+            b = final(results, f"target3_{method}", "return")
+            yield claim(f"RMAPPO: global input beats {label.lower()}", a, "beats", b)
+
+    # InforMARL learns as fast as RMAPPO, which sees everything, and faster than the other baselines.
+    for size in 3, 7:
+        for label, method in BASELINES.items():
+            if label != "InforMARL":
+                relation: Relation = "matches" if method == "rmappo" else "beats"
+                a = mean_of_curve(f"target{size}_informarl_short")
+                b = mean_of_curve(f"target{size}_{method}")
+                yield claim(f"Sample complexity, {size} agents: InforMARL {relation} {label}", a, relation, b)
+
+    # A policy trained with a team of another size does as well as one trained at, or nearest to, the tested size.
+    for tested, other, nearest in (3, 10, 3), (7, 3, 7), (10, 3, 10), (15, 3, 10):
+        a = final(results, f"target{other}_informarl", f"tested{tested}/return")
+        b = final(results, f"target{nearest}_informarl", f"tested{tested}/return")
+        yield claim(f"Transfer to {tested} agents: training with {other} matches training with {nearest}", a, "matches", b)
+
+    # On the other tasks, InforMARL trained with 3 agents is as quick as RMAPPO trained at the tested size.
+    for task in TASKS:
+        for size in 3, 7:
+            world = f"{task}{size}"
+            a = final(results, f"{task}3_informarl", f"tested{size}/completion_time")
+            b = final(results, f"{world}_rmappo", "completion_time")
+            slack = 0 if b is None else 0.1 * b.mean()
+            yield judge(f"{title(world)}: InforMARL matches RMAPPO's time", a, "matches", b, slack, is_time=True)

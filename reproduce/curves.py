@@ -1,0 +1,240 @@
+"""Per-seed results, read from run folders or from the compact table curves.csv, and their statistics.
+
+The table has a row for each run, metric and seed. `final` is the score on fresh episodes once training has ended, and
+`curve` the scores along the way, parted by spaces; a run's row `global_step` says when those were taken.
+"""
+
+import csv
+import io
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+import runlog
+from runlog import UserError
+
+COLUMNS = ["run", "world", "metric", "seed", "final", "curve"]
+CURVES = ("return", "predator_return", "prey_return", "collisions_per_agent")  # the metrics whose history is kept
+
+
+class Result(NamedTuple):
+    """One run, by metric."""
+
+    world: str  # pairs2, tag5, target7: runs of one world can share axes
+    final: dict[str, np.ndarray]  # (seeds,)
+    curves: dict[str, np.ndarray]  # (seeds, rows), and `global_step`, (1, rows)
+
+
+Results = dict[str, Result]  # by the run's name
+Estimate = tuple[float, float]  # a mean, and the half-width of its 95% interval
+
+
+# Reading and writing
+
+
+def world_of(settings: dict[str, Any]) -> str:
+    """A name that two runs share only if their scores can be compared."""
+    if settings["env_id"] == "speaker_listener":
+        world = f"pairs{settings['num_pairs']}"
+    elif settings["env_id"] == "tag":
+        world = f"tag{settings['num_predators']}"
+        # A score in tag depends on the opponents, so only those of run_all.sh leave the name as it is.
+        opponents = [Path(path.removesuffix("/policy.pt")).name for path in settings["against"]]
+        if not opponents:
+            world += " self-play"
+        elif opponents != [f"{world}_fixedpredators", f"{world}_fixedprey"]:
+            world += " against " + " and ".join(opponents)
+    else:
+        world = settings["env_id"] + str(settings.get("num_agents", ""))
+
+    obstacles = settings.get("num_obstacles", 3)
+    arena_size = settings.get("arena_size", 1)
+    if settings.get("random_obstacles"):
+        world += f" with up to {obstacles} obstacles, size {arena_size:g}"
+    elif obstacles != 3 or arena_size != 1:
+        world += f" with {obstacles} obstacles, size {arena_size:g}"
+
+    if settings.get("env_kwargs", "{}") != "{}":
+        world += " " + settings["env_kwargs"]
+    return world
+
+
+def as_arrays(lists: dict[str, list]) -> dict[str, np.ndarray]:
+    return {metric: np.array(values, dtype=float) for metric, values in lists.items()}
+
+
+def read_curves(path: Path, num_seeds: int) -> dict[str, np.ndarray]:
+    """The learning curves in a run's metrics.csv, which has one row for each seed at each logging step."""
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        rows = [row for row in csv.DictReader(file) if row["phase"] == "train"]
+    steps = [row["global_step"] for row in rows[::num_seeds]]
+    curves = {"global_step": np.array([steps], dtype=float)}
+    for metric in CURVES:
+        column = f"eval/{metric}"
+        if column in rows[0]:
+            values = np.array([row[column] for row in rows], dtype=float)
+            curves[metric] = values.reshape(-1, num_seeds).T
+    return curves
+
+
+def read_folder(folder: Path) -> Result:
+    if not (folder / "summary.json").exists():
+        raise UserError(f"{folder} is not a finished run: it has no summary.json. Leave it out, or finish it with --resume.")
+    settings = json.loads((folder / "args.json").read_bytes())
+    if settings["format_version"] != runlog.FORMAT_VERSION:
+        raise UserError(f"{folder} has format {settings['format_version']}. Update the code.")
+    summary = json.loads((folder / "summary.json").read_bytes())
+    if summary["diverged"]:
+        raise UserError(f"Seeds {summary['diverged']} of {folder} diverged, and a mean of the others would flatter it.")
+
+    final = summary["eval"] | summary["yardsticks"]
+    final["eval_episodes"] = [settings["eval_episodes"]]
+
+    # The paper's Fig. 7 gives the time of each part for 1,000 episodes, which are 25,000 steps.
+    training_seconds = sum(seconds for part, seconds in summary["time"].items() if part != "evaluating")
+    steps = summary["steps_per_second"] * training_seconds
+    for part, seconds in summary["time"].items():
+        final[f"seconds_per_25000_steps/{part}"] = [25_000 * seconds / steps]
+
+    # run_all.sh stores a test with 15 agents as tested15.json, in the folder of the run that it tests.
+    for path in sorted(folder.glob("tested*.json")):
+        scores = json.loads(path.read_bytes())["eval"]
+        for metric, values in scores.items():
+            final[f"{path.stem}/{metric}"] = values
+
+    curves = read_curves(folder / "metrics.csv", settings["num_seeds"])
+    return Result(world_of(settings), as_arrays(final), curves)
+
+
+def read_table(path: Path) -> Results:
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        header, *rows = [row for row in csv.reader(file) if any(row)]
+    if header != COLUMNS:
+        raise ValueError(f"its first line is not {','.join(COLUMNS)}")
+
+    rows_of_run = defaultdict(list)
+    for run, world, metric, _seed, score, curve in rows:
+        rows_of_run[run, world].append((metric, score, curve))
+
+    results = {}
+    for (run, world), own_rows in rows_of_run.items():
+        final = defaultdict(list)
+        curves = defaultdict(list)
+        lengths = set()
+        for metric, score, curve in own_rows:
+            if score:
+                final[metric].append(score)
+            if curve:
+                curves[metric].append(curve.split())
+                lengths.add(len(curve.split()))
+        complete = "return" in final and "return" in curves and "global_step" in curves
+        if not complete or len(lengths) != 1:
+            raise ValueError(f"{run} needs the rows return and global_step, with curves of one length")
+        results[run] = Result(world, as_arrays(final), as_arrays(curves))
+    return results
+
+
+def read_path(path: Path) -> Results:
+    """The runs of a table, or the one run of a folder, which is named after it."""
+    if not path.exists():
+        raise UserError(f"There is no {path}. Give run folders, or a curves.csv.")
+    try:
+        if path.is_file():
+            return read_table(path)
+        return {path.name: read_folder(path)}
+    except UserError:
+        raise
+    except (ValueError, KeyError, IndexError, TypeError, csv.Error) as error:
+        raise UserError(f"{path} is damaged, or is no run folder or curves.csv of this project: {error!r}.") from error
+
+
+def read(inputs: Iterable[str | Path]) -> Results:
+    """A folder replaces a table's run of the same name, but never another folder's."""
+    paths = [Path(path).expanduser().resolve() for path in inputs]
+    results: Results = {}
+    folders: dict[str, Path] = {}
+    for path in sorted(paths, key=Path.is_dir):  # tables first
+        if path.is_dir():
+            namesake = folders.setdefault(path.name, path)
+            if namesake != path:
+                raise UserError(f"{namesake} and {path} have one name, which labels their curves. Rename one.")
+        found = read_path(path)
+        for name in sorted(found.keys() & results.keys()):
+            print(f"{name} of {path} replaces the earlier run of that name.")
+        results.update(found)
+    return results
+
+
+def as_table(results: Results) -> str:
+    """The text of curves.csv."""
+    text = io.StringIO()
+    table = csv.writer(text, lineterminator="\n")
+    table.writerow(COLUMNS)
+    for run, (world, final, curves) in sorted(results.items()):
+        for metric in sorted(final | curves):
+            style = ".0f" if metric == "global_step" else ".4g"
+            num_rows = len(final[metric]) if metric in final else 1
+            for seed in range(num_rows):
+                score = curve = ""
+                if metric in final:
+                    score = format(final[metric][seed], ".5g")
+                if metric in curves:
+                    curve = " ".join(format(x, style) for x in curves[metric][seed])
+                table.writerow([run, world, metric, seed, score, curve])
+    return text.getvalue()
+
+
+# Statistics. Each array has one score for each seed.
+
+
+def half_width(x: np.ndarray) -> np.ndarray:
+    """Of Student's 95% interval for the mean over seeds, the first axis. One seed has no interval, and gives NaN."""
+    num_seeds = len(x)
+    if num_seeds < 2:
+        return np.full(x.shape[1:], math.nan)
+    standard_error = x.std(0, ddof=1) / math.sqrt(num_seeds)
+    return stats.t.ppf(0.975, num_seeds - 1) * standard_error
+
+
+def interval(x: np.ndarray) -> Estimate:
+    return x.mean(), float(half_width(x))
+
+
+def difference(a: np.ndarray, b: np.ndarray) -> Estimate:
+    """mean(a) - mean(b), with Welch's interval, which lets the two runs differ in spread."""
+    mean = a.mean() - b.mean()
+    if len(a) < 2 or len(b) < 2:
+        return mean, math.nan
+    variance_a = a.var(ddof=1) / len(a)  # of the mean
+    variance_b = b.var(ddof=1) / len(b)
+    variance = variance_a + variance_b
+    if variance == 0:
+        return mean, 0.0
+    # The Welch-Satterthwaite degrees of freedom.
+    freedom = variance**2 / (variance_a**2 / (len(a) - 1) + variance_b**2 / (len(b) - 1))
+    return mean, stats.t.ppf(0.975, freedom) * math.sqrt(variance)
+
+
+def kept(method: np.ndarray, lossless: np.ndarray, floor: float) -> Estimate:
+    """The share of the lossless gain over `floor` that a method keeps. Its interval allows for both runs' noise."""
+    gain = lossless.mean() - floor
+    share = (method.mean() - floor) / gain
+    # To first order, d share = (d method - share * d lossless) / gain.
+    _, half = difference(method, share * lossless)
+    return share, half / abs(gain)
+
+
+def verdict(a: np.ndarray, b: np.ndarray, margin: float) -> str:
+    """On the claim that a - b exceeds `margin`."""
+    mean, half = difference(a, b)
+    if mean - half > margin:
+        return "reproduced"
+    if mean + half < margin:
+        return "not reproduced"
+    return "undecided"

@@ -1,0 +1,344 @@
+"""Write results.md, curves.csv and the figures. The page's tables come first here, then its text, then `write`."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import runlog
+from reproduce import claims, curves, figures
+from reproduce.claims import final, plus_minus, seeds, title
+from reproduce.curves import Results
+from runlog import UserError
+
+SIGNATURE = "<!-- Written by plot.py."  # a page that begins otherwise is someone's own, and is never replaced
+# The scores of a navigation run, each with its format.
+NAVIGATION = {"return": ".1f", "completion_time": ".3f", "collisions_per_agent": ".2f", "success_rate": ".1%"}
+# The names of the runs that only a table reads, or that others are scored against.
+UNDRAWN = (
+    r"tag\d_fixed(predators|prey)",
+    r"target(3|7|10)_informarl",
+    r"target3_informarl_paper",
+    r"target3_(rvdn|rqmix)_(interpolate|drop)_p0\.4",
+    r"(coverage|formation|line)3_informarl",
+    r"(coverage|formation|line)[37]_rmappo",
+)
+
+
+def is_listed(run: str) -> bool:
+    """Whether a figure or table has a place for a run of this name. Any other run is the user's own."""
+    for panels in figures.learning_curves().values():
+        if any(run in panel.runs.values() for panel in panels):
+            return True
+    if claims.SWEPT.fullmatch(run):
+        return True
+    return any(re.fullmatch(pattern, run) for pattern in UNDRAWN)
+
+
+# Tables
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    if not rows:
+        return "Not run."
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
+
+
+def cell(results: Results, run: str, metric: str, style: str = ".1f") -> str:
+    """A mean over seeds with its interval."""
+    scores = final(results, run, metric)
+    if scores is None:
+        return ""
+    return plus_minus(curves.interval(scores), style)
+
+
+def verdict_table(rows: list[claims.Claim]) -> str:
+    counts = Counter(row.verdict for row in rows)
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+    return f"Of {len(rows)} claims: {tally}.\n\n" + table(["Claim", "First (seeds)", "Second (seeds)", "Verdict"], rows)
+
+
+def heavy_loss_table(results: Results) -> str:
+    rows = []
+    for world, loss, method in claims.HEAVY_LOSS:
+        run = f"{world}_{method}"
+        lossless = f"{world}_maddpg"
+        if run in results and lossless in results:
+            row = [
+                f"{title(world)}, {loss}",
+                seeds(results, run),
+                cell(results, run, claims.main_metric(world)),
+                cell(results, lossless, claims.main_metric(world)),
+                f"{claims.floor(results[lossless]):.1f}",
+                plus_minus(claims.kept(results[run], results[lossless]), ".0%"),
+            ]
+            rows.append(row)
+    return table(["World", "Seeds", "`residual`", "MADDPG, no loss", "Floor", "Kept"], rows)
+
+
+def sweep_table(results: Results) -> str:
+    sweep = claims.sweep(results)
+    rates = sorted(set().union(*sweep.values()))
+    rows = []
+    for method in claims.SWEEP:
+        for schedule, words in claims.SCHEDULES.items():
+            if (method, schedule) in sweep:
+                kept = sweep[method, schedule]
+                cells = [plus_minus(kept[p], ".0%") if p in kept else "" for p in rates]
+                rows.append([f"`{method}`", words, *cells])
+    return table(["Method", "Updates", *(f"p = {p}" for p in rates)], rows)
+
+
+def imputation_table(results: Results) -> str:
+    rows = []
+    for p in 0.2, 0.4, 0.6:
+        residual = final(results, f"pairs1_residual_p{p}_every100", "imputation_rmse_observation")
+        gain = final(results, f"pairs1_gain_p{p}_every100", "imputation_rmse_observation")
+        if residual is not None and gain is not None:
+            errors = [plus_minus(curves.interval(x), ".3f") for x in (residual, gain)]
+            ratio = curves.kept(residual, gain, floor=0)
+            rows.append([str(p), *errors, plus_minus(ratio, ".2f")])
+    return table(["p", "`residual`", "`gain`", "Ratio"], rows)
+
+
+def navigation_table(results: Results, runs: dict[str, str]) -> str:
+    """A row for each run, under its label."""
+    rows = []
+    for label, run in runs.items():
+        if run in results:
+            steps = round(results[run].curves["global_step"][0, -1], -4)
+            cells = [cell(results, run, metric, style) for metric, style in NAVIGATION.items()]
+            rows.append([label, seeds(results, run), f"{steps / 1000:,.0f}k", *cells])
+    return table(["Method", "Seeds", "Steps", "Reward", "Completion time", "Collisions", "Success"], rows)
+
+
+def methods_table(results: Results, world: str, methods: dict[str, str]) -> str:
+    runs = {label: f"{world}_{method}" for label, method in methods.items()}
+    return navigation_table(results, runs)
+
+
+def navigation_loss_table(results: Results) -> str:
+    runs = {"InforMARL, 7 agents, no loss": "target7_informarl"}
+    for rule in "masked", "residual", "drop":
+        runs[f"The same, p = 0.4, `{rule}`"] = f"target7_informarl_{rule}_p0.4"
+    for algo in "rvdn", "rqmix":
+        runs[f"{algo.upper()}, 3 agents, no loss"] = f"target3_{algo}"
+        for rule in "interpolate", "drop":
+            runs[f"{algo.upper()}, p = 0.4, `{rule}`"] = f"target3_{algo}_{rule}_p0.4"
+    return navigation_table(results, runs)
+
+
+def four_means(results: Results, run: str, prefix: str = "") -> str:
+    """All the scores of a navigation run in one cell. With the prefix "tested7/", those of its test with 7 agents."""
+    means = []
+    for metric, style in NAVIGATION.items():
+        scores = final(results, run, prefix + metric)
+        if scores is not None:
+            means.append(format(scores.mean(), style))
+    return " / ".join(means)
+
+
+def transfer_table(results: Results) -> str:
+    rows = []
+    for tested in 3, 7, 10, 15:
+        cells = [four_means(results, f"target{trained}_informarl", f"tested{tested}/") for trained in (3, 7, 10)]
+        if any(cells):
+            rows.append([str(tested), *cells])
+    return table(["Tested with", "Trained with 3", "7", "10"], rows)
+
+
+def task_table(results: Results) -> str:
+    rows = []
+    for task in claims.TASKS:
+        for size in 3, 7:
+            informarl = four_means(results, f"{task}3_informarl", f"tested{size}/")
+            rmappo = four_means(results, f"{task}{size}_rmappo")
+            if informarl or rmappo:
+                rows.append([title(f"{task}{size}"), informarl, rmappo])
+    return table(["Task", "InforMARL, trained with 3", "RMAPPO, trained at this size"], rows)
+
+
+# The page
+
+
+def page(results: Results, drawn: list[str], smoke: bool) -> str:
+    """The text of results.md. `drawn` names the figures that exist."""
+
+    def show(*names: str) -> str:
+        return "\n\n".join(f"![{name}](figures/{name}.png)" for name in names if name in drawn)
+
+    warning = "**This is a smoke run. It is too short to show anything.**" if smoke else ""
+    swept = [run for run in results if claims.SWEPT.fullmatch(run)]
+    transferred = [f"{world}_informarl" for world in ("target3", "target7", "target10", "coverage3", "formation3", "line3")]
+    baselines = claims.BASELINES | {"InforMARL, `paper`": "informarl_paper"}
+    text = f"""{SIGNATURE} Edit reproduce/report.py, not this page. -->
+# Results
+
+{warning}
+
+A score is the return per agent on fresh episodes without exploration. Tables give its mean over seeds, with a 95%
+interval. Curves show the same on fewer episodes, and leave out GAIN's pre-training. p is the share of records lost.
+
+The *floor* is the score of a listener that ignores messages or, in tag, of random predators against the fixed prey.
+The *gain* is how far MADDPG ends above the floor when nothing is lost. A method that gets half as far *keeps* 50%.
+
+## How a claim is judged
+
+Each claim compares two methods. We take Welch's 95% interval for the difference of their means. The claim is
+*reproduced* if the whole interval agrees with it, and *not reproduced* if none of it does. Otherwise it is *undecided*
+at this number of seeds.
+
+One method *beats* another if it scores higher. It *matches* the other if it falls short by less than a margin, and
+*trails* if it falls short by more. The margin is a tenth of the gain, of lossless MADDPG's return as prey, or of a
+completion time. For a return in navigation it is 2%, the widest gap in the InforMARL slides' own table of transfer.
+
+Nothing corrects for the number of claims. Two methods meet the same test episodes, seed for seed. Welch's interval
+ignores that, so it errs towards *undecided*.
+
+## Beyond the papers
+
+### Heavy loss
+
+`--imputer residual --update-every 100`, with no pre-training. *No mask* adds `--update-rule all`.
+
+{heavy_loss_table(results)}
+
+{show("heavy_loss")}
+
+### Where each method breaks
+
+This is the share of the gain that each method keeps with one speaker-listener pair, over {seeds(results, *swept)} seeds.
+`drop` has no imputer, and learns from complete steps alone.
+
+{sweep_table(results)}
+
+{show("kept")}
+
+The next table gives the root-mean-square error of the imputed observations. It is measured on fresh episodes, at the
+end of the runs that update every 100 steps.
+
+{imputation_table(results)}
+
+### Navigation under loss
+
+`masked` has no imputer: each agent learns from those of its own steps that arrived.
+
+{navigation_loss_table(results)}
+
+{show("navigation_loss")}
+
+## InforMARL
+
+Every method has the features and reward terms of the `tuned` recipe, except in the row marked `paper`. RVDN and RQMIX
+train on the sum of the agents' rewards. *Sample complexity* compares the mean return over the whole learning curve,
+which is higher for a method that learns sooner.
+
+{verdict_table(list(claims.informarl_claims(results)))}
+
+### The motivating experiment
+
+RMAPPO learns Target with 3 agents. The rows differ in what an agent is given as its input.
+
+{methods_table(results, "target3", claims.INPUTS)}
+
+{show("motivation")}
+
+### Baselines on Target, 3 agents
+
+{methods_table(results, "target3", baselines)}
+
+### Baselines on Target, 7 agents
+
+{methods_table(results, "target7", baselines)}
+
+{show("baselines")}
+
+### Scalability
+
+A policy is trained with one number of agents and tested with another. Here and in the next table, a cell gives
+reward / completion time / collisions / success, each a mean over {seeds(results, *transferred)} seeds.
+
+{transfer_table(results)}
+
+### The other tasks
+
+{task_table(results)}
+
+## IA-MARL
+
+A name says how a run was made. `gain_p0.2_pre10000` imputes with GAIN at p = 0.2, after 10,000 episodes of
+pre-training; without `pre` there are 4,000. `nomask` is the paper's simple-IA-MARL, which learns from every step. On
+the paper's schedule it therefore updates more often. `maddpg` and `ddpg` lose nothing. In tag the score is the predators'.
+
+The paper's text gives no loss rates or pre-training for Figs. 5 and 6, so those are our choice. Methods are compared
+after equal steps, so one that *trails* may only be slower: see whether its curve still rises. The times of Fig. 7 are
+for 1,000 episodes of one seed.
+
+{verdict_table([*claims.ia_marl_claims(results), *claims.timing_claims(results)])}
+
+{show("fig2", "fig3", "fig4", "fig5", "fig6", "fig7")}
+"""
+    yours = sorted(name for name in drawn if name.startswith("yours"))
+    if yours:
+        text += f"\n## Your runs\n\n{show(*yours)}"
+    return re.sub(r"\n{3,}", "\n\n", text).rstrip() + "\n"  # whatever was left out has left empty lines
+
+
+def check(results: Results, out: Path) -> None:
+    """Refuse what would mislead, or would destroy something in `out`."""
+    if not results:
+        raise UserError("Give at least one finished run folder, or a curves.csv.")
+    old_page = out / "results.md"
+    if old_page.exists() and not old_page.read_bytes().startswith(SIGNATURE.encode()):
+        raise UserError(f"{old_page} was not written by plot.py, and would be replaced. Choose another --out.")
+    old_table = out / "curves.csv"
+    if old_table.exists():
+        lost = curves.read([old_table]).keys() - results.keys()
+        if lost:
+            raise UserError(f"{old_table} holds other runs, such as {min(lost)}. Give it as an input too, or change --out.")
+    for run in filter(is_listed, results):
+        named_world = run.split("_")[0]
+        if "fixed" in run:  # tag's fixed opponents are scored against each other
+            named_world += " self-play"
+        world = results[run].world
+        if world != named_world:
+            raise UserError(f"{run} is the name of one of run_all.sh's runs, but it is a run of {world}. Rename it.")
+
+
+def write(inputs: Iterable[str | Path], out: Path, pdf: bool = False) -> None:
+    """Read run folders and tables, and write everything that can be made from them into the folder `out`."""
+    results = curves.read(inputs)
+    check(results, out)
+
+    yours = []
+    smoke = False
+    for run, result in results.items():
+        if not is_listed(run):
+            yours.append(run)
+        elif "eval_episodes" in result.final and result.final["eval_episodes"][0] < 100:  # run_all.sh --quick has 10
+            smoke = True
+
+    drawn = figures.draw_all(results, yours)
+    text = page(results, list(drawn), smoke)
+    try:
+        (out / "figures").mkdir(parents=True, exist_ok=True)
+        for name, figure in drawn.items():
+            if smoke:
+                figure.suptitle("SMOKE RUN: too short to show anything", color=figures.COLOURS[-1], weight="bold")
+            figure.savefig(out / "figures" / f"{name}.png", dpi=90)
+            if pdf:
+                figure.savefig(out / "figures" / f"{name}.pdf", dpi=90)
+        replace(out / "curves.csv", curves.as_table(results))
+        replace(out / "results.md", text)
+    except (OSError, UserError) as error:
+        # runlog's own message advises --resume, which only a training script has.
+        reason = error.__cause__ or error
+        raise UserError(f"Could not write to {out}: {reason}. Free some space, or choose another --out.") from error
+    print(f"Wrote {out / 'results.md'}, {out / 'curves.csv'} and {len(drawn)} figures in {out / 'figures'}")
+
+
+def replace(path: Path, text: str) -> None:
+    """A failed write leaves the old file whole. A curves.csv may have been an input, and the only copy of its runs."""
+    with runlog.replacing(path, "wb") as file:
+        file.write(text.encode("utf-8"))
