@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import tyro
@@ -26,64 +26,102 @@ from torch.utils.flop_counter import FlopCounterMode
 import envs
 import ia_marl
 
-IA, NAV = "ia_marl.py --eval-episodes 5 --total-timesteps", "informarl.py --eval-episodes 5 --total-timesteps"
-ON, OFF = (f"baselines_{kind}policy.py --eval-episodes 5 --total-timesteps 16000" for kind in ("on", "off"))
-LOSSY = "--p-missing 0.2 --pretrain-episodes 0 --imputer"
-MPE2 = "--env-id mpe2.simple_speaker_listener_v4"
+HERE = Path(__file__).parent
+MPE2 = "mpe2.simple_speaker_listener_v4"
 SCENARIOS = ("speaker_listener", "tag", *envs.TASKS)
+BATCHES = (4, 128, 4096)  # worlds that a simulator steps at once
+
+# MADDPG's work is pinned to the paper's, which the other libraries do too. A lighter default must not count as speed.
+MADDPG = "ia_marl.py --eval-episodes 5 --batch-size 1024 --update-every 100 --total-timesteps"
+LOSSY = "--p-missing 0.2 --pretrain-episodes 0"
+SLOWED = "--update-every 156.25"  # the paper's 100 / (1 - p)^2. Of a flag that comes twice, the later one holds.
+NAVIGATION = "informarl.py --eval-episodes 5 --total-timesteps"
+ON_POLICY = "baselines_onpolicy.py --eval-episodes 5 --total-timesteps 16000"
+OFF_POLICY = "baselines_offpolicy.py --eval-episodes 5 --total-timesteps 16000"
+
+# A case is a script with its flags, or a function of this file with its arguments.
 CASES = {
-    "maddpg": f"{IA} 100000",
-    "maddpg 10 seeds": f"{IA} 40000 --num-seeds 10",
-    "maddpg 100 seeds": f"{IA} 8000 --num-seeds 100",
-    "maddpg, two cores": f"{IA} 100000",
-    "maddpg 10 seeds, two cores": f"{IA} 40000 --num-seeds 10",
-    "maddpg --fast-matmul": f"{IA} 100000 --fast-matmul",
-    "maddpg 10 seeds --fast-matmul": f"{IA} 40000 --num-seeds 10 --fast-matmul",
-    "maddpg 3 pairs": f"{IA} 20000 --num-pairs 3",
-    "maddpg tag": f"{IA} 40000 --env-id tag",
-    "maddpg tag 9 predators": f"{IA} 8000 --env-id tag --num-predators 9",
-    "maddpg on mpe2": f"{IA} 30000 {MPE2}",
-    **{f"imputer {name}": f"{IA} 100000 {LOSSY} {name}" for name in "gain random token mean interpolate residual".split()},
-    "imputer residual, every 100": f"{IA} 100000 {LOSSY} residual --update-every 100",
-    "imputer residual, every 100, tag": f"{IA} 40000 {LOSSY} residual --update-every 100 --env-id tag",
-    "informarl": f"{NAV} 32000",
-    "informarl, two cores": f"{NAV} 32000",
-    "informarl 10 agents": f"{NAV} 16000 --num-agents 10",
-    "informarl 100 agents": f"{NAV} 2000 --num-agents 100 --num-obstacles 30 --arena-size 3.2 --num-envs 8",
-    **{f"informarl {task}": f"{NAV} 16000 --env-id {task}" for task in envs.TASKS[1:]},
-    "informarl lossy": f"{NAV} 32000 --p-missing 0.4",
-    "informarl lossy, residual": f"{NAV} 32000 --p-missing 0.4 --imputer residual",
-    "informarl paper": f"{NAV} 6400 --recipe paper",
-    "informarl paper 7 agents": f"{NAV} 3200 --recipe paper --num-agents 7",
-    "rmappo": f"{NAV} 16000 --information global --gru",
-    **{algo: f"{ON} --algo {algo}" for algo in ("gpg", "emp")},
-    **{algo: f"{OFF} --algo {algo}" for algo in ("rmaddpg", "rmatd3", "rvdn", "rqmix", "dgn_atoc")},
-    **{f"{algo}, JaxMARL's ratio": f"{OFF} --algo {algo} --batch-size 32 --update-every 208" for algo in ("rvdn", "rqmix")},
-    "play 2 agents": "play 2 3 1 5000",  # agents, obstacles, arena, episodes; their rate counts each agent's steps
+    "maddpg": f"{MADDPG} 100000",
+    "maddpg 10 seeds": f"{MADDPG} 40000 --num-seeds 10",
+    "maddpg 100 seeds": f"{MADDPG} 8000 --num-seeds 100",
+    "maddpg, two cores": f"{MADDPG} 100000",
+    "maddpg 10 seeds, two cores": f"{MADDPG} 40000 --num-seeds 10",
+    "maddpg --fast-matmul": f"{MADDPG} 100000 --fast-matmul",
+    "maddpg 10 seeds --fast-matmul": f"{MADDPG} 40000 --num-seeds 10 --fast-matmul",
+    "maddpg 3 pairs": f"{MADDPG} 20000 --num-pairs 3",
+    "maddpg tag": f"{MADDPG} 40000 --env-id tag",
+    "maddpg tag 9 predators": f"{MADDPG} 8000 --env-id tag --num-predators 9",
+    "maddpg on mpe2": f"{MADDPG} 30000 --env-id {MPE2}",
+    "imputer residual, every 100": f"{MADDPG} 100000 {LOSSY} --imputer residual",
+    "imputer residual, every 100, tag": f"{MADDPG} 40000 {LOSSY} --imputer residual --env-id tag",
+    "informarl": f"{NAVIGATION} 32000",
+    "informarl, two cores": f"{NAVIGATION} 32000",
+    "informarl 10 agents": f"{NAVIGATION} 16000 --num-agents 10",
+    "informarl 100 agents": f"{NAVIGATION} 2000 --num-agents 100 --num-obstacles 30 --arena-size 3.2 --num-envs 8",
+    "informarl lossy": f"{NAVIGATION} 32000 --p-missing 0.4",
+    "informarl lossy, residual": f"{NAVIGATION} 32000 --p-missing 0.4 --imputer residual",
+    "informarl paper": f"{NAVIGATION} 6400 --recipe paper",
+    "informarl paper 7 agents": f"{NAVIGATION} 3200 --recipe paper --num-agents 7",
+    "rmappo": f"{NAVIGATION} 16000 --information global --gru",
+    "play 2 agents": "play 2 3 1 5000",
     "play 100 agents": "play 100 30 3.16 200",
     "play 1000 agents": "play 1000 300 10 20",
-    **{f"simulator {name} {batch}": f"simulator {name} {batch}" for name in SCENARIOS for batch in (4, 128, 4096)},
     "arithmetic limit": "limit",
     "arithmetic limit, two cores": "limit",
-    **{f"pettingzoo {name}": f"pettingzoo {name}" for name in ("tag", "target", "mpe2", "mpe2_losing_records")},
+    "default run alone, two cores": "default_run 1",
+    "default run beside another, two cores": "default_run 2",
 }
-CAPTURABLE = "informarl($|,| 10 | lossy| paper)"  # matching and crowds wait for the CPU, so no CUDA graph can hold them
-# (numerator, denominator). A ratio is printed if both were run; peers get these names through --peer.
+for imputer in "gain", "random", "token", "mean", "interpolate", "residual":
+    CASES[f"imputer {imputer}"] = f"{MADDPG} 100000 {LOSSY} {SLOWED} --imputer {imputer}"
+for task in "coverage", "formation", "line":
+    CASES[f"informarl {task}"] = f"{NAVIGATION} 16000 --env-id {task}"
+for algo in "gpg", "emp":
+    CASES[algo] = f"{ON_POLICY} --algo {algo}"
+for algo in "rmaddpg", "rmatd3", "rvdn", "rqmix", "dgn_atoc":
+    CASES[algo] = f"{OFF_POLICY} --algo {algo}"
+for algo in "rvdn", "rqmix":
+    CASES[f"{algo}, JaxMARL's ratio"] = f"{OFF_POLICY} --algo {algo} --batch-size 32 --update-every 208"
+for scenario in SCENARIOS:
+    for batch in BATCHES:
+        CASES[f"simulator {scenario} {batch}"] = f"simulator {scenario} {batch}"
+for scenario in "tag", "target", "mpe2", "mpe2_losing_records":
+    CASES[f"pettingzoo {scenario}"] = f"pettingzoo {scenario}"
+
+# The cases that a CUDA graph can hold. Matching agents to slots, and crowds, wait for the CPU.
+CAPTURABLE = "maddpg|imputer|informarl($|,| 10 | lossy| paper)"
+
+# (numerator, denominator). A ratio is printed if both were run; other libraries get these names through --peer.
 RATIOS = [
-    *[(ours, "agilerl speaker_listener") for ours in ("maddpg", "maddpg 10 seeds", "maddpg on mpe2")],
+    ("maddpg", "agilerl speaker_listener"),
+    ("maddpg 10 seeds", "agilerl speaker_listener"),
+    ("maddpg on mpe2", "agilerl speaker_listener"),
     ("maddpg", "benchmarl speaker_listener"),
-    *[("maddpg tag", f"{peer} tag") for peer in ("agilerl", "benchmarl")],
-    *[(name, "agilerl speaker_listener") for name in CASES if name.startswith("informarl paper") or "JaxMARL" in name],
-    *[(name, "arithmetic limit") for name in ("maddpg", "maddpg 10 seeds", "maddpg 100 seeds")],
-    *[(name, "maddpg tag" if name.endswith("tag") else "maddpg") for name in CASES if name.startswith("imputer")],
-    *[(name, name.removesuffix(" --fast-matmul")) for name in CASES if name.endswith("--fast-matmul")],
-    *[(name, name.removesuffix(", two cores")) for name in CASES if name.endswith("two cores")],
-    *[(name, "informarl") for name in CASES if name.startswith("informarl lossy")],
+    ("maddpg tag", "agilerl tag"),
+    ("maddpg tag", "benchmarl tag"),
+    ("informarl paper", "agilerl speaker_listener"),
+    ("informarl paper 7 agents", "agilerl speaker_listener"),
+    ("rvdn, JaxMARL's ratio", "agilerl speaker_listener"),
+    ("rqmix, JaxMARL's ratio", "agilerl speaker_listener"),
+    ("maddpg", "arithmetic limit"),
+    ("maddpg 10 seeds", "arithmetic limit"),
+    ("maddpg 100 seeds", "arithmetic limit"),
+    ("informarl lossy", "informarl"),
+    ("informarl lossy, residual", "informarl"),
     ("play 1000 agents", "play 100 agents"),
     ("pettingzoo mpe2_losing_records", "pettingzoo mpe2"),
-    *[(f"simulator tag {n}", f"{peer} tag {n}") for peer in ("vmas", "jaxmarl") for n in (4, 128, 4096)],
-    *[(f"simulator {task} {n}", f"vmas spread {n}") for task in ("target", "coverage") for n in (4, 128, 4096)],
+    ("default run beside another, two cores", "default run alone, two cores"),
 ]
+for case in CASES:
+    if case.startswith("imputer"):
+        RATIOS.append((case, "maddpg tag" if case.endswith("tag") else "maddpg"))
+    for option in " --fast-matmul", ", two cores":
+        if case.endswith(option):
+            RATIOS.append((case, case.removesuffix(option)))
+for batch in BATCHES:
+    RATIOS.append((f"simulator tag {batch}", f"vmas tag {batch}"))
+    RATIOS.append((f"simulator tag {batch}", f"jaxmarl tag {batch}"))
+    RATIOS.append((f"simulator target {batch}", f"vmas spread {batch}"))
+    RATIOS.append((f"simulator coverage {batch}", f"vmas spread {batch}"))
 
 
 @dataclass
@@ -100,13 +138,18 @@ class Args:
     """train on the GPU, with CUDA graphs where they apply"""
 
 
-def rate(work: Callable[[], Any], units: float, seconds: float = 2.0) -> float:
-    work()
-    calls, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < seconds:
+# The cases that are no script. Each takes its arguments as text, and returns steps per second.
+
+
+def rate(work: Callable[[], object], units: float, seconds: float = 2.0) -> float:
+    """Units per second, if each call of `work` does `units` of them."""
+    work()  # the first call is slower
+    calls = 0
+    start = time.perf_counter()
+    while time.perf_counter() - start < seconds:
         work()
         calls += 1
-    return calls * units / elapsed
+    return calls * units / (time.perf_counter() - start)
 
 
 def simulator(name: str, batch: str) -> float:
@@ -120,22 +163,31 @@ def simulator(name: str, batch: str) -> float:
 
     def episode() -> None:
         world.reset()
-        for actions in torch.randint(5, (envs.EPISODE_LENGTH, 3, B)):
+        for actions in torch.randint(5, (envs.EPISODE_LENGTH, 3, B)):  # five actions, three agents
             envs.local_observation(world.step(actions)[0], name)
 
     return rate(episode, B * envs.EPISODE_LENGTH)
 
 
 def pettingzoo(name: str) -> float:
+    """One environment, through PettingZoo's interface."""
     import zoo
 
-    env = zoo.parallel_env(name) if name in SCENARIOS else zoo.find(MPE2.split()[1])()
-    env = zoo.LoseRecords(env, 0.2) if name.endswith("losing_records") else env
+    env = zoo.parallel_env(name) if name in SCENARIOS else zoo.find(MPE2)()
+    if name.endswith("losing_records"):
+        env = zoo.LoseRecords(env, 0.2)
     actions = {agent: env.action_space(agent).sample() for agent in env.possible_agents}
-    return rate(lambda: [env.reset(), *(env.step(actions) for _ in range(25))], 25)
+
+    def episode() -> None:
+        env.reset()
+        for _ in range(envs.EPISODE_LENGTH):
+            env.step(actions)
+
+    return rate(episode, envs.EPISODE_LENGTH)
 
 
 def play(agents: str, obstacles: str, arena: str, episodes: str) -> float:
+    """Scoring a briefly trained InforMARL policy. This rate counts each agent's steps."""
     import informarl
     import play
 
@@ -146,32 +198,80 @@ def play(agents: str, obstacles: str, arena: str, episodes: str) -> float:
 
 
 def limit() -> float:
-    """The steps per second of speaker-listener if its updates' matrix products, at this core's best rate, were all."""
-    args = ia_marl.Args(total_timesteps=2000)
+    """The rate of the case `maddpg` if its updates' matrix products, at this core's best speed, were the only work."""
+    args = ia_marl.Args(total_timesteps=2000, batch_size=1024)
     with FlopCounterMode(display=False) as counter:
         ia_marl.Learner(args, ia_marl.make_env(args, 1)[0]).learn()
-    weights, x, out = torch.randn(2, 64, 64), torch.randn(2, 64, 1024), torch.empty(2, 64, 1024)
-    flops = rate(lambda: torch.bmm(weights, x, out=out), 2 * 2 * 64 * 64 * 1024)
-    print(f"An update is {counter.get_total_flops() / 1e6:.0f} MFLOP, at {flops / 1e9:.0f} GFLOP/s.", file=sys.stderr)
-    return 100 * flops / counter.get_total_flops()
+    flops_per_update = counter.get_total_flops()
+
+    # The product of a hidden layer: 2 agents, 64 x 64 weights, 1024 samples, and two operations for each term.
+    weights = torch.randn(2, 64, 64)
+    x = torch.randn(2, 64, 1024)
+    out = torch.empty_like(x)
+    flops_per_second = rate(lambda: torch.bmm(weights, x, out=out), 2 * 64 * 64 * 1024 * 2)
+    print(f"An update is {flops_per_update / 1e6:.0f} MFLOP, at {flops_per_second / 1e9:.0f} GFLOP/s.", file=sys.stderr)
+    return 100 * flops_per_second / flops_per_update  # there is an update every 100 steps
 
 
-def measure(name: str, command: list[str], summary: Path) -> tuple[float, str]:
-    """The rate, and the case's row of the table."""
-    cores = sorted(os.sched_getaffinity(0))[-2 if name.endswith("two cores") else -1 :]
-    environment, start = os.environ | {"OMP_NUM_THREADS": str(len(cores))}, time.perf_counter()
+def default_run(copies: str) -> float:
+    """The README's first command, from start to exit, with the threads that it chooses. The rate is that of one copy."""
+    os.environ.pop("OMP_NUM_THREADS", None)
+    command = [sys.executable, str(HERE.resolve() / "ia_marl.py"), "--p-missing", "0.2", "--no-cuda"]
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        processes = [subprocess.Popen([*command, "--run-dir", str(k)], cwd=folder) for k in range(int(copies))]
+        if any([process.wait() for process in processes]):
+            sys.exit(1)
+        seconds = time.perf_counter() - start
+        settings = json.loads(Path(folder, "0", "args.json").read_text())
+    return settings["total_timesteps"] / seconds
+
+
+# Timing the cases
+
+
+class Timing(NamedTuple):
+    steps_per_second: float
+    row: str  # of the table
+
+
+def command_of(name: str, run_dir: str, cuda: bool) -> list[str]:
+    program, *words = CASES[name].split()
+    if not program.endswith(".py"):
+        return [sys.executable, __file__, "inside", program, *words]
+    command = [sys.executable, str(HERE / program), *words, "--run-dir", run_dir]
+    if not cuda:
+        command.append("--no-cuda")
+    elif re.match(CAPTURABLE, name):
+        command.append("--cuda-graphs")
+    return command
+
+
+def measure(name: str, command: list[str], summary_file: Path) -> Timing:
+    """A training script leaves its rate in `summary_file`. Any other command prints it."""
+    num_cores = 2 if name.endswith("two cores") else 1
+    cores = sorted(os.sched_getaffinity(0))[-num_cores:]
     pinned = ["taskset", "-c", ",".join(map(str, cores)), *command]
+    environment = os.environ | {"OMP_NUM_THREADS": str(len(cores))}
+    start = time.perf_counter()
     with subprocess.Popen(pinned, env=environment, stdout=subprocess.PIPE, text=True) as process:
-        output = process.stdout.read() if process.stdout else ""
-        _, status, usage = os.wait4(process.pid, 0)
-    printed = re.findall(r"steps_per_s=([\d.e+]+)", output)
-    if status or not (summary.exists() or printed):
+        assert process.stdout is not None
+        printed = re.findall(r"steps_per_s=([\d.e+]+)", process.stdout.read())
+        _, status, usage = os.wait4(process.pid, 0)  # unlike process.wait(), this tells the peak memory
+    seconds = time.perf_counter() - start
+
+    if status != 0 or not (summary_file.exists() or printed):
         sys.exit(f"Error: '{name}' failed, or did not print steps_per_s=NUMBER. Run it alone: {shlex.join(command)}")
-    result = json.loads(summary.read_text()) if summary.exists() else {"steps_per_second": float(printed[-1])}
-    start_up = f"{time.perf_counter() - start - result['seconds']:.1f}" if "seconds" in result else ""
-    row = f"| {name} | {result['steps_per_second']:,.0f} | {start_up} | {usage.ru_maxrss / 1024:.0f} |"
+    if summary_file.exists():
+        summary = json.loads(summary_file.read_text())
+        steps_per_second = summary["steps_per_second"]
+        start_up = f"{seconds - summary['seconds']:.1f}"
+    else:
+        steps_per_second = float(printed[-1])
+        start_up = ""
+    row = f"| {name} | {steps_per_second:,.0f} | {start_up} | {usage.ru_maxrss / 1024:.0f} |"
     print(row, file=sys.stderr)
-    return result["steps_per_second"], row
+    return Timing(steps_per_second, row)
 
 
 def main(args: Args) -> None:
@@ -179,22 +279,21 @@ def main(args: Args) -> None:
         sys.exit('Error: a --peer is NAME=COMMAND, such as "agilerl tag=python driver.py --task tag".')
     peers = dict(peer.split("=", 1) for peer in args.peer)
     names = [name for name in CASES if re.search(args.only, name)] + list(peers)
-    again = [name for name in names if args.repeat and re.search(args.repeat, name)]
-    timings: dict[str, list[tuple[float, str]]] = {name: [] for name in names}
-    for name in again + [name for name in names if name not in again] + again + again:
+    thrice = [name for name in names if args.repeat and re.search(args.repeat, name)]
+    once = [name for name in names if name not in thrice]
+
+    timings: dict[str, list[Timing]] = {name: [] for name in names}
+    for name in thrice + once + thrice + thrice:
         with tempfile.TemporaryDirectory() as folder:
-            if name in peers:
-                command = shlex.split(peers[name])
-            elif (words := CASES[name].split())[0].endswith(".py"):
-                device = ["--cuda-graphs"] * (words[0] == "ia_marl.py" or bool(re.match(CAPTURABLE, name)))
-                command = [sys.executable, str(Path(__file__).with_name(words[0])), *words[1:], "--run-dir", folder]
-                command += device if args.cuda else ["--no-cuda"]
-            else:
-                command = [sys.executable, __file__, "inside", *words]
+            command = shlex.split(peers[name]) if name in peers else command_of(name, folder, args.cuda)
             timings[name].append(measure(name, command, Path(folder, "summary.json")))
-    rates = {name: sorted(timed)[len(timed) // 2][0] for name, timed in timings.items()}
+
+    rates = {}
     print("| Case | Steps/s | Start-up and exit, s | Peak MB |\n|---|---:|---:|---:|")
-    print("\n".join(sorted(timed)[len(timed) // 2][1] for timed in timings.values()))
+    for name, timed in timings.items():
+        median = sorted(timed)[len(timed) // 2]
+        rates[name] = median.steps_per_second
+        print(median.row)
     print("\n| Speed of | Over | Ratio |\n|---|---|---:|")
     for ours, other in RATIOS:
         if ours in rates and other in rates:
@@ -202,7 +301,8 @@ def main(args: Args) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["inside"]:  # a case that is no command of its own, in the process that `measure` started
-        print(f"steps_per_s={globals()[sys.argv[2]](*sys.argv[3:])}")
+    if sys.argv[1:2] == ["inside"]:  # a case that is no script, in the process that `measure` started for it
+        function = globals()[sys.argv[2]]
+        print(f"steps_per_s={function(*sys.argv[3:])}")
     else:
         main(tyro.cli(Args))
