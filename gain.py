@@ -1,18 +1,21 @@
-"""GAIN (Yoon et al., 2018) as the IA-MARL paper uses it: fill the holes of a table, or of a sequence of rows.
+"""GAIN (Yoon et al., 2018) as the IA-MARL paper uses it: fill the holes of a sequence of rows.
 
+A generator G proposes a value for every entry. A discriminator D tries to tell the records that G made up from those
+that arrived. G learns to reproduce what arrived, and to fool D about the rest. Equation numbers are IA-MARL's:
+
+    Eq. 6   L_M = sum_k m_k (x_bar_k - x_k)^2         reconstruction_loss
     Eq. 7   X_t = (tau_{t-1}, tau_t, tau_{t+1})       windows
     Eq. 8   X_bar = G(M * X, M, (1 - M) * Z)          GAIN.generate        proposes a value for every entry
-    Eq. 9   X_hat = M * X + (1 - M) * X_bar           GAIN.generate        keeps every entry that did arrive
+    Eq. 9   X_hat = M * X + (1 - M) * X_bar           complete             keeps every entry that did arrive
     Eq. 10  M_hat = D(X_hat, B * M + 0.5 (1 - B))     GAIN.discriminate    guesses which records arrived
-    Eq. 11, Eq. 12                                    discriminator_loss, generator_loss
+    Eq. 11  L_D                                       discriminator_loss
+    Eq. 12  L_G                                       generator_loss, GAIN.update
     Alg. 1  one step on D, then one on G              GAIN.update
 
-An imputer has two methods, `learn(x, exists)` and `fill(x, exists)`. x is (S seeds, E episodes, T steps, C columns),
-with NaN in every hole. `exists` is False where there was never a value to lose (after an agent has left, say): such
-a cell is neither data nor a hole. Columns that are lost together, one agent's record, share a number in `groups`.
+Shapes: S seeds, E episodes, T steps, C columns; a window has F entries in R records, and a batch has B windows.
 """
 
-from typing import Annotated
+from typing import Annotated, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -20,11 +23,43 @@ from torch import Tensor, nn
 
 import stacked
 
+HIDING = 0.15  # what the default recipe passes to GAIN; the paper has 0
+
+
+class Imputer(Protocol):
+    """What fills the holes. To write one, give an nn.Module these two methods, and return it from ia_marl.make_imputer.
+
+    `x` holds whole episodes with NaN in every hole. `exists` is False where there was never a value to lose (after an
+    agent has left, say): such a cell is neither data nor a hole.
+
+    - Keep seeds apart: nothing of x[0] may reach the result for x[1]. The networks of stacked.py see to that.
+    - Keep what you learn in buffers of a fixed shape, changed in place, and checkpoints will hold it.
+
+    docs/extending.md has an example, and imputers.py has five more.
+    """
+
+    def learn(self, x: Annotated[Tensor, "S E T C"], exists: Annotated[Tensor, "S E T C"]) -> None:
+        """Learn from new episodes. Each is shown once."""
+
+    def fill(self, x: Annotated[Tensor, "S E T C"], exists: Annotated[Tensor, "S E T C"]) -> Annotated[Tensor, "S E T C"]:
+        """Return x with a number in every hole, and every other value as it was."""
+
 
 def windows(x: Annotated[Tensor, "S E T C"], reach: int) -> Annotated[Tensor, "S (2*reach+1)*C E*T"]:
-    """Eq. 7: steps t - reach to t + reach as one column. Beyond its own episode's ends a window holds zeros."""
-    padded = F.pad(x.permute(0, 3, 1, 2), (reach, reach))  # (S, C, E, T + 2 reach)
-    return torch.cat([padded[..., k : k + x.shape[2]] for k in range(2 * reach + 1)], 1).flatten(2)
+    """Eq. 7: steps t - reach to t + reach as one sample. Beyond its own episode's ends a window holds zeros."""
+    T = x.shape[2]
+    by_column = x.permute(0, 3, 1, 2)  # (S, C, E, T)
+    padded = F.pad(by_column, (reach, reach))  # (S, C, E, T + 2 reach)
+    shifted = [padded[..., start : start + T] for start in range(2 * reach + 1)]
+    return torch.cat(shifted, 1).flatten(2)
+
+
+class Windows(NamedTuple):
+    """A batch as GAIN sees it. An entry that never existed is 0 in all three."""
+
+    data: Annotated[Tensor, "S F B"]  # M * X, on the [0, 1] scale of G's sigmoid
+    mask: Annotated[Tensor, "S F B"]  # M: 1 where a value arrived
+    holes: Annotated[Tensor, "S F B"]  # 1 - M: 1 where a value was lost
 
 
 class Ranges(nn.Module):
@@ -35,24 +70,38 @@ class Ranges(nn.Module):
         self.least = nn.Buffer(torch.full((seeds, 1, 1, columns), torch.inf))
         self.greatest = nn.Buffer(torch.full((seeds, 1, 1, columns), -torch.inf))
 
-    def learn(self, x: Tensor, exists: Tensor) -> None:
+    def learn(self, x: Annotated[Tensor, "S E T C"], exists: Tensor) -> None:
         arrived = exists & ~x.isnan()
         self.least.clamp_(max=x.where(arrived, torch.inf).amin((1, 2), keepdim=True))
         self.greatest.clamp_(min=x.where(arrived, -torch.inf).amax((1, 2), keepdim=True))
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """Each column's low end and width; both are 0 until a value has arrived."""
-        return self.least.nan_to_num(posinf=0), (self.greatest - self.least).clamp(min=0)
+        low = self.least.nan_to_num(posinf=0)
+        width = (self.greatest - self.least).clamp(min=0)
+        return low, width
 
 
-def discriminator_loss(logits: Tensor, arrived: Tensor, judged: Tensor) -> Annotated[Tensor, "S"]:
-    """Eq. 11, on (S, records, B). Only records with b = 0 are `judged`: the hint gave the others away."""
-    return (F.binary_cross_entropy_with_logits(logits, arrived, reduction="none") * judged).sum(1).mean(1)
+def complete(batch: Windows, proposal: Annotated[Tensor, "S F B"]) -> Annotated[Tensor, "S F B"]:
+    """Eq. 9: what arrived, and G's proposal in the holes."""
+    return batch.data + batch.holes * proposal
 
 
-def generator_loss(logits: Tensor, arrived: Tensor, judged: Tensor) -> Annotated[Tensor, "S"]:
-    """Eq. 12's first term: -log m_hat over the lost records that D had to judge."""
-    return -(F.logsigmoid(logits) * (1 - arrived) * judged).sum(1).mean(1)
+def reconstruction_loss(batch: Windows, proposal: Annotated[Tensor, "S F B"]) -> Annotated[Tensor, "S"]:
+    """Eq. 6: the squared error on the values that arrived. Nobody knows the truth of the others."""
+    return (batch.mask * (proposal - batch.data).square()).sum(1).mean(1)
+
+
+def discriminator_loss(logits: Annotated[Tensor, "S R B"], arrived: Tensor, judged: Tensor) -> Annotated[Tensor, "S"]:
+    """Eq. 11: -(m log m_hat + (1 - m) log(1 - m_hat)). Only records with b = 0 are `judged`: the hint gave the others away."""
+    cross_entropy = F.binary_cross_entropy_with_logits(logits, arrived, reduction="none")
+    return (cross_entropy * judged).sum(1).mean(1)
+
+
+def generator_loss(logits: Annotated[Tensor, "S R B"], arrived: Tensor, judged: Tensor) -> Annotated[Tensor, "S"]:
+    """Eq. 12's first term: -(1 - m) log m_hat. It is small when D takes the records that G made up for real ones."""
+    log_m_hat = F.logsigmoid(logits)
+    return -(log_m_hat * (1 - arrived) * judged).sum(1).mean(1)
 
 
 class GAIN(nn.Module):
@@ -61,85 +110,129 @@ class GAIN(nn.Module):
     def __init__(
         self,
         seeds: int,
-        groups: Annotated[Tensor, "C"],
+        groups: Annotated[Tensor, "C"],  # columns that are lost together, one agent's record, share a number
         window: int = 1,  # t' of the paper's footnote 2; 0 treats every row alone
         steps: int = 1,  # runs of Algorithm 1 on each refresh; the paper does not say
         refresh: int = 5,  # episodes in D_GAIN, which is emptied after each training
         hidden: int = 128,
-        hint_probability: float = 0.5,
-        alpha: float = 100.0,
-        adversarial: bool = True,  # False leaves only the reconstruction term of Eq. 12
+        hint_probability: float = 0.5,  # p_h
+        alpha: float = 100.0,  # alpha_G, the weight of Eq. 6 within Eq. 12
+        adversarial: bool = True,  # False leaves only Eq. 6
+        hiding: float = 0.0,  # ours, not the paper's: see `hide`
     ) -> None:
         super().__init__()
-        self.window, self.steps, self.refresh = window, steps, refresh
-        self.hint_probability, self.alpha, self.adversarial = hint_probability, alpha, adversarial
-        member = F.one_hot(groups).T.float()  # (agents, C)
-        self.member = torch.block_diag(*[member] * (2 * window + 1))  # (records, columns) of a whole window
-        records, columns = self.member.shape
-        self.ranges, self.moments = Ranges(seeds, len(groups)), stacked.Moments(seeds, len(groups))
-        self.centre = nn.Buffer(torch.zeros(seeds, columns, 1))  # each column's mean, on the [0, 1] scale
-        self.generator = stacked.MLP(seeds, [2 * columns, hidden, hidden, columns])
-        self.discriminator = stacked.MLP(seeds, [columns + records, hidden, hidden, records])
+        self.window = window
+        self.steps = steps
+        self.refresh = refresh
+        self.hint_probability = hint_probability
+        self.alpha = alpha
+        self.adversarial = adversarial
+        self.hiding = hiding
+
+        # member[r, f] is 1 if entry f of a window belongs to its record r: one agent at one of the window's steps.
+        in_one_step = F.one_hot(groups).T.float()  # (agents, C)
+        self.member = torch.block_diag(*[in_one_step] * (2 * window + 1))  # (R, F)
+        records, entries = self.member.shape
+
+        self.ranges = Ranges(seeds, len(groups))
+        self.moments = stacked.Moments(seeds, len(groups))
+        self.centre = nn.Buffer(torch.zeros(seeds, entries, 1))  # each entry's mean, on the [0, 1] scale
+
+        self.generator = stacked.MLP(seeds, [2 * entries, hidden, hidden, entries])  # reads X and M
+        self.discriminator = stacked.MLP(seeds, [entries + records, hidden, hidden, records])  # reads X_hat and H
         self.generator_adam = stacked.Adam(self.generator, 1e-3)
         self.discriminator_adam = stacked.Adam(self.discriminator, 1e-3)
 
-    def calibrate(self, x: Tensor, exists: Tensor) -> None:
+    def calibrate(self, x: Annotated[Tensor, "S E T C"], exists: Tensor) -> None:
         """Learn the columns' ranges and means, from values that arrived and no others."""
         self.ranges.learn(x, exists)
         self.moments.learn(x.where(exists, torch.nan).flatten(1, 2))
-        low, width = (bound.flatten(1, 2) for bound in self.ranges())
-        self.centre.copy_(((self.moments()[0] - low) / (width + 1e-6)).mT.repeat(1, 2 * self.window + 1, 1))
+        low, width = self.ranges()  # (S, 1, 1, C)
+        mean, _ = self.moments()  # (S, 1, C)
+        scaled_mean = (mean - low[:, 0]) / (width[:, 0] + 1e-6)
+        self.centre.copy_(scaled_mean.mT.repeat(1, 2 * self.window + 1, 1))
 
-    def prepare(self, x: Tensor, exists: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Windows of M * X on the [0, 1] scale of G's sigmoid, of M, and of the holes. No NaN gets past this door."""
+    def prepare(self, x: Annotated[Tensor, "S E T C"], exists: Tensor) -> Windows:
+        """Scale to [0, 1], and cut into windows. No NaN gets past this door: 0 * NaN would still be NaN."""
         low, width = self.ranges()
         arrived = exists & ~x.isnan()
+        lost = exists & ~arrived
         scaled = ((x - low) / (width + 1e-6)).where(arrived, 0)
-        data, mask, holes = (windows(part.float(), self.window) for part in (scaled, arrived, exists & ~arrived))
-        return data, mask, holes
+        return Windows(
+            data=windows(scaled.float(), self.window),
+            mask=windows(arrived.float(), self.window),
+            holes=windows(lost.float(), self.window),
+        )
 
-    def generate(self, data: Tensor, mask: Tensor, holes: Tensor, frozen: bool) -> tuple[Tensor, Tensor]:
-        noise = 0.01 * torch.rand_like(data)  # Z sits in the holes of M * X, at the scale that GAIN's authors use
+    def generate(self, batch: Windows, frozen: bool) -> Annotated[Tensor, "S F B"]:
+        """Eq. 8: X_bar. With `frozen`, G's weights get no gradient."""
+        noise = 0.01 * torch.rand_like(batch.data)  # Z, at the scale that GAIN's authors use
         # Eq. 6 rewards G for copying its input. Centring that input makes a copied hole the column's mean;
-        # uncentred it would be the column's minimum, and the error would grow the longer G trained.
-        shown = (mask * (data - self.centre)).addcmul_(holes, noise)
-        proposal = self.generator(torch.cat([shown, mask], 1), frozen).sigmoid()  # Eq. 8
-        return proposal, data + holes * proposal  # Eq. 9
+        # uncentred it would be the column's minimum.
+        shown = batch.mask * (batch.data - self.centre)
+        shown.addcmul_(batch.holes, noise)  # + (1 - M) * Z
+        return self.generator(torch.cat([shown, batch.mask], 1), frozen).sigmoid()
 
-    def hint(self, arrived: Annotated[Tensor, "S records B"]) -> tuple[Tensor, Tensor]:
-        """Eq. 10: H and B. One b per agent and step: a b per feature would give nearly every record away."""
-        told = (torch.rand_like(arrived) < self.hint_probability).float()
-        return told * arrived + 0.5 * (1 - told), told
+    def hide(self, batch: Windows) -> Windows:
+        """The batch as if a further share, `hiding`, of its records had been lost.
 
-    def discriminate(self, completed: Tensor, mask: Tensor, holes: Tensor, frozen: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """Eq. 10: the logit of m_hat, the true m, and whether D is judged on it, for each record of the window."""
-        arrived = (self.member @ holes == 0).float()
-        hint, told = self.hint(arrived)
-        judged = (1 - told) * (self.member @ (mask + holes) > 0)  # a record beyond the episode's edge is no test of D
-        return self.discriminator(torch.cat([completed, hint], 1), frozen), arrived, judged
+        In the paper, Eq. 6 scores G only on values that it was shown. Copying them is then all that it needs, and the
+        longer it trains, the more its holes fall back to the column's mean. A record that is hidden from G, and still
+        scored, can be got right only by inferring it from the others, which is the very job that we want done.
+        """
+        if self.hiding == 0:
+            return batch
+        S, _, B = batch.data.shape
+        chosen = torch.rand(S, len(self.member), B) < self.hiding  # (S, R, B)
+        hidden = (self.member.T @ chosen.float()) * batch.mask  # (S, F, B)
+        mask = batch.mask - hidden
+        return Windows(batch.data * mask, mask, batch.holes + hidden)
 
-    def update(self, data: Tensor, mask: Tensor, holes: Tensor) -> None:
+    def discriminate(self, batch: Windows, completed: Tensor, frozen: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """Eq. 10. For each record, (S, R, B): the logit of m_hat, the true m, and whether D is judged on it."""
+        arrived = (self.member @ batch.holes == 0).float()
+        exists = self.member @ (batch.mask + batch.holes) > 0
+
+        # One b for each agent and step: a b for each entry would give nearly every record away.
+        b = (torch.rand_like(arrived) < self.hint_probability).float()
+        hint = b * arrived + 0.5 * (1 - b)
+
+        logits = self.discriminator(torch.cat([completed, hint], 1), frozen)
+        judged = (1 - b) * exists  # a record beyond the episode's edge is no test of D
+        return logits, arrived, judged
+
+    def update(self, batch: Windows) -> None:
         """Algorithm 1. Z and H are drawn afresh for each of its two halves."""
+        # Lines 1 to 4: D learns to spot the records that G made up.
         if self.adversarial:
-            _, completed = self.generate(data, mask, holes, frozen=True)
-            self.discriminator_adam.step(discriminator_loss(*self.discriminate(completed, mask, holes, frozen=False)))
-        proposal, completed = self.generate(data, mask, holes, frozen=False)
-        loss = self.alpha * (mask * (proposal - data).square()).sum(1).mean(1)  # Eq. 6
+            completed = complete(batch, self.generate(batch, frozen=True))
+            logits, arrived, judged = self.discriminate(batch, completed, frozen=False)
+            self.discriminator_adam.step(discriminator_loss(logits, arrived, judged))
+
+        # Lines 5 to 8: G learns to reproduce what arrived, and to fool D (Eq. 12).
+        proposal = self.generate(self.hide(batch), frozen=False)
+        completed = complete(batch, proposal)
+        loss = self.alpha * reconstruction_loss(batch, proposal)
         if self.adversarial:
-            loss = loss + generator_loss(*self.discriminate(completed, mask, holes, frozen=True))
+            logits, arrived, judged = self.discriminate(batch, completed, frozen=True)
+            loss = loss + generator_loss(logits, arrived, judged)
         self.generator_adam.step(loss)
 
     def learn(self, x: Annotated[Tensor, "S E T C"], exists: Tensor) -> None:
         """Train on each five new episodes and then forget them, so that GAIN follows the current policy."""
         self.calibrate(x, exists)
-        for batch in zip(*(part.split(self.refresh * x.shape[2], 2) for part in self.prepare(x, exists)), strict=True):
+        data, mask, holes = self.prepare(x, exists)
+        batch_size = self.refresh * x.shape[2]
+        for start in range(0, data.shape[2], batch_size):
+            chunk = slice(start, start + batch_size)
             for _ in range(self.steps):
-                self.update(*batch)
+                self.update(Windows(data[..., chunk], mask[..., chunk], holes[..., chunk]))
 
     def fill(self, x: Annotated[Tensor, "S E T C"], exists: Tensor) -> Annotated[Tensor, "S E T C"]:
-        """Take each lost value from the middle of its own window. Arrived values come back bit for bit."""
-        proposal, _ = self.generate(*self.prepare(x, exists), frozen=True)
-        middle = proposal.chunk(2 * self.window + 1, 1)[self.window].mT.reshape(x.shape)
+        """Eq. 9, in the data's own units. Each lost value comes from the middle of its own window."""
+        proposal = self.generate(self.prepare(x, exists), frozen=True)  # (S, F, E * T)
+        by_step = proposal.chunk(2 * self.window + 1, 1)
+        middle = by_step[self.window].mT.reshape(x.shape)
         low, width = self.ranges()
         return torch.where(x.isnan(), low + width * middle, x)
 
@@ -167,6 +260,6 @@ def impute_table(x: Annotated[Tensor, "rows columns"], seed: int = 0, steps: int
         gain.calibrate(table, exists)
         parts = gain.prepare(table, exists)
         for rows in torch.randint(len(x), (steps, 128)):
-            gain.update(*(part[..., rows] for part in parts))
+            gain.update(Windows(*(part[..., rows] for part in parts)))
         filled = low + width * gain.fill(table, exists)[0, :, 0]
     return torch.where(x.isnan(), filled.to(x.dtype), x)

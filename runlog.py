@@ -1,9 +1,16 @@
-"""The run folder: settings, metrics, progress bar, TensorBoard, checkpoints and the final summary.
+"""Everything around a training run that is not the algorithm. You need not read this file to read a paper's.
 
-args.json       the settings, library versions and git commit
-metrics.csv     one row per seed and logging step; TensorBoard and W&B get the mean over seeds
-checkpoint.pt   all that --resume and play.py need; replaced atomically
-summary.json    speed and the final evaluation; there only once the run has finished
+    1. Flags         RunArgs, cli, entry_point     from the command line or a Python call to checked settings
+    2. Stored runs   load_checkpoint, migrate      opening a run folder, of this release or an earlier one
+    3. Probes        check_probe                   noticing that a run was made by other code
+    4. Run                                         writing a run folder: logs, checkpoints and the summary
+
+A run folder holds:
+
+    args.json       the settings, and the library versions and git commit of every start
+    metrics.csv     one row per seed and logging step; TensorBoard and W&B get the mean over seeds
+    checkpoint.pt   all that --resume and play.py need; replaced atomically
+    summary.json    speed and the final evaluation; there only once the run has finished
 """
 
 import argparse
@@ -11,11 +18,12 @@ import csv
 import ctypes
 import dataclasses
 import errno
+import functools
 import importlib.metadata
 import importlib.util
-import itertools
 import json
 import math
+import numbers
 import os
 import platform
 import shutil
@@ -25,12 +33,14 @@ import sys
 import tempfile
 import threading
 import time
+import types
+import typing
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal, Self, TypeVar
 
 import psutil
 import torch
@@ -39,7 +49,16 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-FORMAT_VERSION = 1
+import envs
+from envs import UserError
+
+FORMAT_VERSION = 2
+
+Result = TypeVar("Result")
+Probe = dict[str, Tensor]
+
+
+# 1. Flags
 
 
 @dataclasses.dataclass
@@ -53,7 +72,7 @@ class RunArgs:
     run_dir: str | None = None
     """where the run is stored (default: a new folder under runs/)"""
     resume: bool = False
-    """carry on the run in --run-dir, given the same flags; raise --total-timesteps to extend it"""
+    """carry on the run in --run-dir; flags that are left out keep their values, and a larger --total-timesteps extends it"""
     cuda: bool = True
     """use a GPU if there is one"""
     cuda_graphs: bool = False
@@ -69,42 +88,204 @@ class RunArgs:
     wandb_entity: str | None = None
     """the W&B team"""
 
+    def __new__(cls, *_: Any, **flags: Any) -> Self:
+        """Remember which flags were written out, since a resumed run fills in the others."""
+        args = super().__new__(cls)
+        vars(args)["written"] = set(flags)
+        return args
 
-# A resumed run may differ in these, which do not change what is learnt.
-MAY_CHANGE = {field.name for field in dataclasses.fields(RunArgs)} - {"seed", "num_seeds", "fast_matmul"}
+
+# A resumed run may differ in these, which do not change what is learnt. Of a loss trace the content counts, not the path.
+MAY_CHANGE = {field.name for field in dataclasses.fields(RunArgs)} - {"seed", "num_seeds", "fast_matmul"} | {"loss_trace"}
 
 
-class UserError(ValueError):
-    """Something that the user can put right: the command line shows its message alone."""
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def given(args: Any, name: str) -> bool:
+    """Whether a flag differs from its default."""
+    return getattr(args, name) != getattr(type(args), name)
 
 
 def cli(main: Callable[[Any], Any], schema: type) -> None:
     """Parse the flags and run. Bad input and a failing disk end in one line; a bug keeps its traceback."""
     try:
         args: Any = tyro.cli(schema)
-        torch.set_flush_denormal(True)  # Adam's moments for a dead ReLU decay into denormals, which slow a CPU down
-        if platform.libc_ver()[0] == "glibc":  # it would hand each large tensor back to the system, and fault the next one in
-            for option, value in (-4, 0), (-1, 2**31 - 1):  # M_MMAP_MAX and M_TRIM_THRESHOLD
-                ctypes.CDLL(None).mallopt(option, value)
-        torch.set_float32_matmul_precision("medium" if args.fast_matmul else "highest")
-        if args.cuda and torch.cuda.is_available():
-            torch.set_default_device("cuda")
-            torch.backends.cudnn.allow_tf32 = args.fast_matmul  # or a GRU would use it unasked
+        typed = [word.split("=")[0].replace("_", "-") for word in sys.argv[1:] if word.startswith("--")]
+        args.written = {word.removeprefix("--no-").removeprefix("--").replace("-", "_") for word in typed}
+        if platform.libc_ver()[0] == "glibc":
+            # glibc would hand each large tensor back to the system, and fault the next one in page by page.
+            M_MMAP_MAX, M_TRIM_THRESHOLD = -4, -1
+            ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+            ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
         main(args)
     except (UserError, OSError) as error:
-        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        sys.exit(f"Error: {error}" + ". Free some space, then --resume." * full)
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            sys.exit(f"Error: {error}. Free some space, then --resume.")
+        sys.exit(f"Error: {error}")
     except torch.OutOfMemoryError:
         sys.exit("Error: the GPU ran out of memory. Lower --num-seeds or --num-envs, or pass --no-cuda.")
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" in str(error):
+            sys.exit(
+                "Error: this needs more memory than there is. Lower --num-seeds, or the team's, batch's or networks' size."
+            )
+        if "no kernel image is available" in str(error):
+            sys.exit("Error: this build of torch cannot run on this GPU. Install one that can, or pass --no-cuda.")
+        raise
     except KeyboardInterrupt:
         sys.exit(130)
 
 
 def peek(name: str) -> str | None:
-    """The value on the command line of a flag that sets the other flags' defaults, and so must be read before them."""
+    """The value of a flag that sets the other flags' defaults, and so must be read before them.
+
+    It comes from the command line or, if it is left out under --resume, from the stored run.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument(flag(name), nargs="?")
-    return getattr(parser.parse_known_args()[0], name)
+    parser.add_argument("--run-dir", "--run_dir", nargs="?")
+    parser.add_argument("--resume", action=argparse.BooleanOptionalAction)
+    typed, _ = parser.parse_known_args()
+    if getattr(typed, name) is None and typed.resume and typed.run_dir:
+        with suppress(UserError, OSError):  # the run itself will say what is wrong with the folder
+            return stored_settings(typed.run_dir).get(name)
+    return getattr(typed, name)
+
+
+def entry_point(main: Callable[[Any], Result]) -> Callable[[Any], Result]:
+    """Decorate `train(args)` with this, and a call from Python has the checks and the behaviour of the command line."""
+
+    @functools.wraps(main)
+    def run(args: Any) -> Result:
+        args = complete(args)
+        with torch_settings(args):
+            return main(args)
+
+    return run
+
+
+def complete(args: Any) -> Any:
+    """A checked copy of `args`, with a resumed run's stored flags and the content of any loss trace filled in."""
+    names = [field.name for field in dataclasses.fields(args)]
+    written = getattr(args, "written", set()) & set(names)
+    if isinstance(args, RunArgs):  # a flag that was set afterwards, as in `args.gamma = 0.5`, counts as written too
+        as_made = type(args)(**{name: getattr(args, name) for name in written})
+        written |= {name for name in names if getattr(args, name) != getattr(as_made, name)}
+    args = with_checked_types(args)
+    args.written = written
+
+    stored = {}
+    if getattr(args, "resume", False) and args.run_dir is not None:
+        stored = stored_settings(args.run_dir)
+    if not stored and hasattr(args, "recipe") and given(args, "recipe"):
+        raise UserError(
+            f"{type(args).__name__} has the defaults of the {type(args).recipe} recipe, not of {args.recipe}. "
+            f"Use or subclass RECIPES[{args.recipe!r}] instead."
+        )
+    for name in names:
+        if name in stored and name not in written:
+            setattr(args, name, tuple(stored[name]) if isinstance(stored[name], list) else stored[name])
+
+    if "loss_trace" in written and args.loss_trace is not None:
+        has_moved = args.loss_trace == stored.get("loss_trace") and not Path(args.loss_trace).expanduser().exists()
+        args.loss_pattern = stored["loss_pattern"] if has_moved else envs.read_trace(args.loss_trace)
+    return args
+
+
+def with_checked_types(args: Any) -> Any:
+    """A copy of `args` in which every flag has its declared type. The command line's parser would see to that."""
+    checked = {}
+    hints = typing.get_type_hints(type(args))
+    for field in dataclasses.fields(args):
+        value = getattr(args, field.name)
+        try:
+            checked[field.name] = convert(value, hints[field.name])
+        except TypeError as wanted:
+            raise UserError(f"{flag(field.name)} must be {wanted}, not {value!r}.") from None
+    return dataclasses.replace(args, **checked)
+
+
+def convert(value: Any, hint: Any) -> Any:
+    """`value` as the type `hint`. If it is no such thing, a TypeError says what was wanted."""
+    kind, options = typing.get_origin(hint), typing.get_args(hint)
+    if kind in (types.UnionType, typing.Union) and options[1:] == (types.NoneType,):
+        return None if value is None else convert(value, options[0])
+    if kind is Literal and value not in options:
+        raise TypeError("one of " + ", ".join(map(repr, options)))
+    if kind is tuple:
+        if not isinstance(value, tuple | list):
+            raise TypeError("a tuple")
+        return tuple(convert(item, options[0]) for item in value)
+    if hint in (int, float):
+        if not isinstance(value, numbers.Real) or isinstance(value, bool):
+            raise TypeError("a number")
+        if hint is int and value % 1 != 0:
+            raise TypeError("a whole number")
+        return hint(value)
+    if hint is bool and not isinstance(value, bool):
+        raise TypeError("True or False")
+    if hint in (str, Path):
+        if not isinstance(value, str | Path):
+            raise TypeError("text")
+        return hint(value)
+    return value
+
+
+@contextmanager
+def torch_settings(args: Any) -> Iterator[None]:
+    """Set torch's device, precision and threads for a run. Afterwards they, and the random state, are as they were."""
+    device = "cuda" if args.cuda and torch.cuda.is_available() else "cpu"
+    with ExitStack() as undo:
+        # Our matrices are small, so more threads gain little, and they stall each other badly as soon as another
+        # program wants a core. Rounding depends on their number too. So one is the default.
+        if not os.environ.get("OMP_NUM_THREADS"):
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+
+        # Adam's moments for a dead ReLU decay into denormal numbers, which slow a CPU down.
+        was_flushing = (torch.tensor(1e-30, dtype=torch.float32, device="cpu") * 1e-10).item() == 0
+        undo.callback(torch.set_flush_denormal, was_flushing)
+        torch.set_flush_denormal(True)
+
+        undo.enter_context(matmul_precision(fast=args.fast_matmul))
+
+        previous = torch.get_default_device()
+        if previous.type != device:
+            undo.callback(torch.set_default_device, None if previous.type == "cpu" else previous)
+            torch.set_default_device(None if device == "cpu" else device)
+
+        undo.enter_context(seeded(0))
+        yield
+
+
+@contextmanager
+def matmul_precision(fast: bool) -> Iterator[None]:
+    precision, in_cudnn = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("medium" if fast else "highest")
+    torch.backends.cudnn.allow_tf32 = fast  # or a GRU would use it unasked
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
+        torch.backends.cudnn.allow_tf32 = in_cudnn
+
+
+def set_seed(seed: int) -> None:
+    """Seed the CPU and the device in use. torch.manual_seed would also reseed GPUs that are not ours."""
+    torch.default_generator.manual_seed(seed)
+    if torch.get_default_device().type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """A random stream of its own, so that evaluating more or less often cannot change the training."""
+    gpus = [torch.cuda.current_device()] if torch.get_default_device().type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        set_seed(seed)
+        yield
 
 
 @contextmanager
@@ -119,24 +300,6 @@ def checking_input() -> Iterator[None]:
         raise UserError(f"These flags need the module {error.name}, which is missing. {fix}") from error
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def given(args: Any, name: str) -> bool:
-    """Whether a flag differs from its default."""
-    return getattr(args, name) != getattr(type(args), name)
-
-
-def differences(old: dict[str, Any], args: Any, extending: bool) -> str:
-    """How `args` differs from a run's stored settings, in words. A flag that did not exist then was at its default."""
-    new = json.loads(json.dumps(dataclasses.asdict(args)))
-    old = json.loads(json.dumps({name: getattr(type(args), name, None) for name in new} | old))
-    free = MAY_CHANGE | {"total_timesteps"} if extending and args.total_timesteps > old["total_timesteps"] else MAY_CHANGE
-    changed = [name for name in old if name not in free and old[name] != new.get(name)]
-    return "; ".join(f"{flag(name)} was {old[name]}, now {new.get(name)}" for name in changed)
-
-
 def require(args: Any, names: str, wanted: str, holds: Callable[[Any], bool]) -> None:
     """Refuse any of the space-separated flags whose value is set and is not what is `wanted`."""
     for name in names.split():
@@ -146,32 +309,171 @@ def require(args: Any, names: str, wanted: str, holds: Callable[[Any], bool]) ->
 
 
 def require_memory(needed: float, fix: str) -> None:
-    on_gpu = torch.get_default_device().type == "cuda"
-    free = torch.cuda.mem_get_info()[0] if on_gpu else psutil.virtual_memory().available
+    """Refuse a buffer of `needed` bytes that would not fit."""
+    if torch.get_default_device().type == "cuda":
+        free, _ = torch.cuda.mem_get_info()
+    else:
+        free = psutil.virtual_memory().available
     if needed > free:
         raise UserError(f"This needs about {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. {fix}")
 
 
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """A random stream of its own, so that evaluating more or less often cannot change the training."""
-    with torch.random.fork_rng([torch.cuda.current_device()] if torch.get_default_device().type == "cuda" else []):
-        torch.manual_seed(seed)
-        yield
+def name_idle_flags(args: Any, reasons: dict[str, str]) -> None:
+    """Of the flags in `reasons`, which do nothing in this run, name those that the user set. A sweep goes on."""
+    written = getattr(args, "written", set())
+    if written >= {field.name for field in dataclasses.fields(args)}:
+        written = set()  # dataclasses.replace writes out every flag, which says nothing of what the user meant
+    if args.cuda_graphs and torch.get_default_device().type != "cuda":
+        reasons = reasons | {"cuda_graphs": "this run is on the CPU"}
+    if not args.track:
+        reasons = reasons | dict.fromkeys(("wandb_project_name", "wandb_entity"), "there is no --track")
+    for name, reason in reasons.items():
+        if name in written or (given(args, name) and not args.resume):
+            print(f"Note: {flag(name)} has no effect, since {reason}.", file=sys.stderr)
+
+
+def differences(old: dict[str, Any], args: Any, extending: bool) -> str:
+    """How `args` differs from a run's migrated settings, in words.
+
+    If you add a flag to your copy, its earlier runs count as having had that flag's default.
+    """
+    new = json.loads(json.dumps(dataclasses.asdict(args)))
+    defaults = {name: getattr(type(args), name, None) for name in new}
+    old = json.loads(json.dumps(defaults | old))
+    free = set(MAY_CHANGE)
+    if extending and args.total_timesteps > old["total_timesteps"]:
+        free.add("total_timesteps")
+
+    changes = []
+    for name in old:
+        if name in free or old[name] == new.get(name):
+            continue
+        if name == "loss_pattern":
+            changes.append("--loss-trace now holds other losses")
+        else:
+            changes.append(f"{flag(name)} was {old[name]}, now {new.get(name)}")
+    return "; ".join(changes)
+
+
+# 2. Stored runs
+
+
+def migrate(settings: dict[str, Any], script: str, version: int, source: Path) -> dict[str, Any]:
+    """A stored run's settings in today's format. Each flag that it lacks gets the value that makes it act as it did.
+
+    A new flag needs a line here, and a new FORMAT_VERSION, unless its default is the earlier behaviour.
+    """
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise UserError(f"{source} has format {version}; this code reads up to {FORMAT_VERSION}. Update the code.")
+    if version == 1 and script == "ia_marl":
+        added = {
+            "recipe": "paper",  # it had the paper's batch, schedule and equations
+            "actor_learning_rate": settings["learning_rate"],
+            "actor_weight_scale": 1.0,
+            "standardise": settings["env_id"] not in ("speaker_listener", "tag"),
+            "weight_decay": 0.0,
+            "gain_hiding": 0.0,
+            "deploy_target": False,
+        }
+        settings = added | settings  # a variant may already have had a flag of one of these names
+        if settings["pretrain_episodes"] is None:
+            settings["pretrain_episodes"] = 4000 if settings["imputer"] == "gain" else 0
+    return settings
+
+
+def read_args(run_dir: str | Path) -> dict[str, Any]:
+    """A folder's args.json, migrated. Its `format_version` stays as stored. It is empty if that file is not ours."""
+    path = Path(run_dir).expanduser() / "args.json"
+    try:
+        header = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return {}
+    if not isinstance(header, dict) or not {"format_version", "script", "total_timesteps"} <= header.keys():
+        return {}
+    return migrate(header, header["script"], header["format_version"], path)
+
+
+def stored_settings(run_dir: str | Path) -> dict[str, Any]:
+    """The flags of the run in a folder, as of its latest start. Empty if no run has started there."""
+    settings = read_args(run_dir)
+    if not settings and (Path(run_dir).expanduser() / "checkpoint.pt").is_file():
+        settings = load_checkpoint(run_dir)["args"]
+    return {name: value for name, value in settings.items() if name not in ("run_dir", "resume")}
+
+
+def load_checkpoint(run_dir: str | Path) -> dict[str, Any]:
+    """Open a run's checkpoint on the CPU, wherever it was written. It holds tensors and plain values, and never code."""
+    path = Path(run_dir).expanduser()
+    for name in "checkpoint.pt", "policy.pt":  # run_all.sh keeps only the second
+        if (path / name).is_file():
+            path = path / name
+    if not path.is_file():
+        raise UserError(f"There is no checkpoint.pt in {run_dir}. Give the folder of a run, such as runs/<name>.")
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load skips the checksums, and would accept a flipped bit
+            intact = archive.testzip() is None
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True) if intact else None
+    except PermissionError:
+        raise
+    except Exception:  # zipfile, zlib and the unpickler each fail in ways of their own
+        saved = None
+    if not isinstance(saved, dict) or not {"format_version", "script", "args", "state"} <= saved.keys():
+        raise UserError(f"{path} is damaged, or is not a checkpoint of this project. Restore it or train again.")
+    saved["args"] = migrate(saved["args"], saved["script"], saved["format_version"], path)
+    saved["format_version"] = FORMAT_VERSION
+    return saved
+
+
+def progress(saved: dict[str, Any]) -> int:
+    """The last logged step of an opened checkpoint. The run has finished once this reaches its --total-timesteps."""
+    return max((row["global_step"] for row in saved["rows"] if row["phase"] == "train"), default=0)
+
+
+# 3. Probes
+#
+# Weights say nothing of the code around them: a policy that was trained with tanh loads into one with ReLU, and
+# scores nonsense. So a checkpoint also holds a probe: what its policy and its world answered to some fixed inputs.
+
+
+def take_probe(probe: Callable[[], Probe]) -> Probe:
+    """Ask at full precision, and leave the run's random stream alone."""
+    with torch.no_grad(), seeded(0), matmul_precision(fast=False):
+        return {name: answer.cpu().clone() for name, answer in probe().items()}
+
+
+def check_probe(saved: dict[str, Any], probe: Probe | Callable[[], Probe], run_dir: str | Path) -> None:
+    """Refuse a checkpoint whose stored answers are not those of the running code. Format 1 stored none."""
+    stored = saved.get("probe", {})
+    if not stored:
+        return
+    answers = take_probe(probe) if callable(probe) else probe
+    for name in stored.keys() & answers.keys():
+        then, now = stored[name].double(), answers[name].cpu().double()
+        # Another device or thread count rounds otherwise, which moves an answer by about 1e-6 of the largest.
+        tolerance = 1e-4 * (1 + then.nan_to_num(0, 0, 0).abs().max().item())
+        if then.shape != now.shape or not torch.allclose(now, then, rtol=0, atol=tolerance, equal_nan=True):
+            raise other_code(run_dir, f"its {name} answered otherwise to the same inputs")
+
+
+def other_code(run_dir: str | Path, sign: str) -> UserError:
+    return UserError(f"{run_dir} was made by other code than this: {sign}. Use the code that trained it (docs/extending.md).")
+
+
+# 4. Run
 
 
 @contextmanager
-def replacing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
+def replacing(path: Path, mode: str = "w", fix: str = "Free some space, then --resume.") -> Iterator[IO[Any]]:
     """Write beside `path` and then rename, so that a kill or a full disk leaves the old file whole."""
     partial = path.with_name(path.name + ".partial")
     try:
-        with partial.open(mode, newline=None if "b" in mode else "") as file:
+        with partial.open(mode) if "b" in mode else partial.open(mode, newline="", encoding="utf-8") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     except (OSError, RuntimeError) as error:  # torch.save reports a failed write as a RuntimeError
-        raise UserError(f"Could not write {path}: {error.__context__ or error}. Free some space, then --resume.") from error
+        raise UserError(f"Could not write {path}: {error.__context__ or error}. {fix}") from error
     finally:
         partial.unlink(missing_ok=True)
 
@@ -187,40 +489,20 @@ def lock(file: IO[Any]) -> None:
             raise UserError(f"Another process is training in {Path(file.name).parent}. Stop it, or wait for it.") from None
 
 
-def load_checkpoint(run_dir: str | Path) -> dict[str, Any]:
-    """Open a run's checkpoint on the CPU, wherever it was written. It holds only tensors and plain values."""
-    path = Path(run_dir).expanduser()
-    path = next((x for x in (path / "checkpoint.pt", path / "policy.pt") if x.is_file()), path)  # run_all.sh keeps the second
-    if not path.is_file():
-        raise UserError(f"There is no checkpoint.pt in {run_dir}. Give the folder of a run, such as runs/<name>.")
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch.load skips the checksums, and would accept a flipped bit
-            intact = archive.testzip() is None
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True) if intact else None
-    except PermissionError:
-        raise
-    except Exception:  # zipfile, zlib and the unpickler each fail in ways of their own
-        saved = None
-    if not isinstance(saved, dict) or not {"format_version", "script", "args", "state"} <= saved.keys():
-        raise UserError(f"{path} is damaged, or is not a checkpoint of this project. Restore it or train again.")
-    if saved["format_version"] != FORMAT_VERSION:
-        raise UserError(f"{path} has format {saved['format_version']}; this code reads {FORMAT_VERSION}. Update the code.")
-    return saved
-
-
-def progress(saved: dict[str, Any]) -> int:
-    """The last logged step of an opened checkpoint. The run has finished once this reaches its --total-timesteps."""
-    return max((row["global_step"] for row in saved["rows"] if row["phase"] == "train"), default=0)
-
-
 def provenance() -> dict[str, Any]:
-    here, commit = Path(__file__).parent, None
+    """The code and the machine behind this start."""
+    here = Path(__file__).parent
+    commit = None
     if (here / ".git").exists() and shutil.which("git"):  # an installed or copied script has no commit of its own
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40"]
         commit = subprocess.run(command, cwd=here, capture_output=True, text=True, check=False).stdout.strip()
     versions = {name: importlib.metadata.version(name) for name in ("torch", "numpy")}
-    machine = {"device": str(torch.get_default_device()), "threads": torch.get_num_threads()}
-    return {"git_commit": commit, "versions": versions | {"python": sys.version.split()[0]}} | machine
+    return {
+        "git_commit": commit,
+        "versions": versions | {"python": platform.python_version()},
+        "device": str(torch.get_default_device()),
+        "threads": torch.get_num_threads(),
+    }
 
 
 def plain(scores: dict[str, Tensor]) -> dict[str, list[float | None]]:
@@ -231,97 +513,141 @@ def plain(scores: dict[str, Tensor]) -> dict[str, list[float | None]]:
 class Run:
     """One run folder. Use it as a context manager: inside, Ctrl-C and SIGTERM wait for the next `tick`."""
 
-    def __init__(self, script: str, args: Any, state: Callable[[], dict[str, Any]]) -> None:
-        """`state` returns whatever the script needs to carry on. After --resume, `self.restored` is what it last returned."""
-        self.args, self.state, self.script = args, state, script
+    def __init__(
+        self,
+        script: str,
+        args: Any,
+        state: Callable[[], dict[str, Any]],
+        probe: Callable[[], Probe] = dict,
+        load: Callable[[dict[str, Any]], None] | None = None,
+    ) -> None:
+        """`state` returns whatever the script needs to carry on. Under --resume, `load` is given what it last returned.
+
+        `probe` returns the answers of the policy and the world to fixed inputs (part 3).
+        """
+        self.script = script
+        self.args = args
+        self.state = state
+        self.probe = probe
         self.settings = json.loads(json.dumps(dataclasses.asdict(args)))
-        self.rows: list[dict[str, Any]] = []
+        self.rows: list[dict[str, Any]] = []  # the log
         self.seconds: dict[str, float] = defaultdict(float)  # the time spent in each `timed` part
         self.diverged: list[int] = []
         self.restored: dict[str, Any] | None = None
         self.stop_signal = 0
+
         require(args, "checkpoint_seconds", "0 or more", lambda x: x >= 0)
         if args.track and importlib.util.find_spec("wandb") is None:
             raise UserError("--track needs Weights & Biases: pip install wandb.")
-        if args.run_dir is None:
-            if args.resume:
-                raise UserError("--resume needs --run-dir, the folder of the run to carry on.")
+        if args.run_dir is not None:
+            self.dir = Path(args.run_dir).expanduser()
+            self.dir.mkdir(parents=True, exist_ok=True)
+        elif args.resume:
+            raise UserError("--resume needs --run-dir, the folder of the run to carry on.")
+        else:
             Path("runs").mkdir(exist_ok=True)  # the random suffix parts runs that start in the same second
             self.dir = Path(tempfile.mkdtemp("", f"{args.env_id}__{script}__{args.seed}__{int(time.time())}_", "runs"))
             self.dir.chmod(Path("runs").stat().st_mode)
-        else:
-            self.dir = Path(args.run_dir).expanduser()
-            self.dir.mkdir(parents=True, exist_ok=True)
-        if args.resume and ((self.dir / "args.json").exists() or (self.dir / "checkpoint.pt").exists()):
-            self.restore()
+
+        self.resumed = args.resume and (self.dir / "checkpoint.pt").exists()
+        if self.resumed:
+            self.restore(load)
+        elif args.resume and (self.dir / "args.json").exists():
+            self.check_restart()
         elif any(self.dir.iterdir()):
             raise UserError(f"{self.dir} is not empty. Choose another --run-dir, or add --resume to carry on a run there.")
         else:
             (self.dir / "args.json").touch(exist_ok=False)  # of two runs racing for one folder, the second stops here
 
-    def restore(self) -> None:
-        if not (self.dir / "checkpoint.pt").exists():
-            if (self.dir / "summary.json").exists():
-                raise UserError(f"{self.dir} has finished and its checkpoint is gone. Choose another --run-dir.")
-            # Killed before its first checkpoint, so it starts again. Its logs will go, so be sure that it is this very run.
-            text, header = (self.dir / "args.json").read_bytes(), None
-            if text or any(self.dir.glob("events.out.tfevents.*")):
-                with suppress(ValueError):
-                    header = json.loads(text)
-                if not isinstance(header, dict) or not {"format_version", "script", "total_timesteps"} <= header.keys():
-                    raise UserError(f"{self.dir} is not a run of this project. Choose another --run-dir.")
-                self.compare(header["script"], {name: header[name] for name in self.settings if name in header})
-            return
+    def restore(self, load: Callable[[dict[str, Any]], None] | None) -> None:
         saved = load_checkpoint(self.dir)
         self.compare(saved["script"], saved["args"])
-        self.restored, self.rows, self.diverged = saved["state"], saved["rows"], saved["diverged"]
+        if load is None:
+            self.restored = saved["state"]
+        else:
+            load(saved["state"])
+            check_probe(saved, self.probe, self.dir)
+        self.rows = saved["rows"]
+        self.diverged = saved["diverged"]
         self.seconds.update(saved["seconds"])
         torch.set_rng_state(saved["rng"])
         if torch.get_default_device().type == "cuda" and saved["cuda_rng"] is not None:
             torch.cuda.set_rng_state(saved["cuda_rng"])
+
+    def check_restart(self) -> None:
+        """A run that was killed before its first checkpoint starts again. Its logs will go, so be sure that it is this run."""
+        if (self.dir / "summary.json").exists():
+            raise UserError(f"{self.dir} has finished and its checkpoint is gone. Choose another --run-dir.")
+        if (self.dir / "args.json").read_bytes() or any(self.dir.glob("events.out.tfevents.*")):
+            header = read_args(self.dir)
+            if not header:
+                raise UserError(f"{self.dir} is not a run of this project. Choose another --run-dir.")
+            self.compare(header["script"], {name: header[name] for name in self.settings if name in header})
 
     def compare(self, script: str, old: dict[str, Any]) -> None:
         """Refuse to carry on another run than this one. A larger --total-timesteps extends it."""
         if script != self.script:
             raise UserError(f"{self.dir} is a run of {script}.py. Resume it with that script.")
         if changed := differences(old, self.args, extending=True):
-            raise UserError(f"Cannot resume {self.dir} with other settings: {changed}. Pass the earlier values.")
+            raise UserError(f"Cannot resume {self.dir} with other settings: {changed}. Leave those flags out.")
 
-    def __enter__(self) -> "Run":
+    def __enter__(self) -> Self:
         with ExitStack() as stack:
-            self.csv = stack.enter_context((self.dir / "metrics.csv").open("a", newline=""))
+            self.csv = stack.enter_context((self.dir / "metrics.csv").open("a", newline="", encoding="utf-8"))
             lock(self.csv)
-            self.wandb = self.start_wandb() if self.args.track else None
-            if self.wandb is not None:
-                stack.callback(self.wandb.finish)
+            self.wandb = None
+            if self.args.track:
+                self.wandb = self.start_wandb()
+                stack.push(self.finish_wandb)
+
             # Whatever can refuse the run has had its say. Only from here on does the folder change.
-            with replacing(self.dir / "args.json") as file:
-                header = {"format_version": FORMAT_VERSION, "script": self.script}
-                json.dump(header | self.settings | provenance(), file, indent=2)
-            # The checkpoint holds the log up to itself. Writing both logs anew from it drops whatever came later.
-            for stale in [*self.dir.glob("events.out.tfevents.*"), self.dir / "summary.json"]:
-                stale.unlink(missing_ok=True)
-            self.csv.seek(0)
-            self.csv.truncate()
-            # On a full disk TensorBoard's thread prints a traceback. The next write raises the same error here.
-            stack.callback(setattr, threading, "excepthook", hook := threading.excepthook)
-            threading.excepthook = lambda info: None if "tensorboard" in type(info.thread).__module__ else hook(info)
-            self.writer = stack.enter_context(SummaryWriter(str(self.dir)))
-            self.writer.add_text("hyperparameters", "\n".join(f"    {k}: {v!r}" for k, v in self.settings.items()))
-            for k in range(0, len(self.rows), self.args.num_seeds):
-                self.write(self.rows[k : k + self.args.num_seeds])
-            print(f"{'Resuming' if self.restored else 'Starting'} {self.dir}")
+            start = provenance()
+            self.write_args(start)
+            self.open_logs(stack)
+            verb = "Resuming" if self.resumed else "Starting"
+            threads = "1 thread" if start["threads"] == 1 else f"{start['threads']} threads"
+            print(f"{verb} {self.dir}: recipe {self.args.recipe}, on {start['device']}, with {threads}", flush=True)
+
             self.bar = tqdm(total=self.args.total_timesteps, unit="step", unit_scale=True, mininterval=0.5, disable=None)
             stack.callback(self.bar.close)
-            for number in signal.SIGINT, signal.SIGTERM:
-                stack.callback(signal.signal, number, signal.signal(number, self.request_stop))
+            if threading.current_thread() is threading.main_thread():  # no other thread may handle signals
+                for number in signal.SIGINT, signal.SIGTERM:
+                    previous = signal.signal(number, self.request_stop)
+                    stack.callback(signal.signal, number, previous)
             self.cleanup = stack.pop_all()
         self.saved_at = time.perf_counter()
         self.started = self.saved_at - self.seconds["total"]
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.cleanup.close()
+    def __exit__(self, *error: Any) -> None:
+        self.cleanup.__exit__(*error)
+
+    def write_args(self, start: dict[str, Any]) -> None:
+        earlier = read_args(self.dir)
+        starts = earlier.get("starts", [])
+        if earlier and not starts:  # format 1 kept only its latest start
+            starts = [{name: earlier.get(name) for name in start}]
+        starts.append(start | {"from_step": progress({"rows": self.rows})})
+        header = {"format_version": FORMAT_VERSION, "script": self.script}
+        with replacing(self.dir / "args.json") as file:
+            json.dump(header | self.settings | start | {"starts": starts}, file, indent=2)
+
+    def open_logs(self, stack: ExitStack) -> None:
+        """The checkpoint holds the log up to itself. Writing both logs anew from it drops whatever came later."""
+        for stale in [*self.dir.glob("events.out.tfevents.*"), self.dir / "summary.json"]:
+            stale.unlink(missing_ok=True)
+        self.rewrite_table()
+
+        # On a full disk TensorBoard's thread prints a traceback. The next write raises the same error here.
+        hook = threading.excepthook
+        stack.callback(setattr, threading, "excepthook", hook)
+        threading.excepthook = lambda info: None if "tensorboard" in type(info.thread).__module__ else hook(info)
+
+        self.writer = stack.enter_context(SummaryWriter(str(self.dir)))
+        lines = [f"    {name}: {value!r}" for name, value in self.settings.items() if name != "loss_pattern"]
+        self.writer.add_text("hyperparameters", "\n".join(lines))
+        for first in range(0, len(self.rows), self.args.num_seeds):
+            self.send_means(self.rows[first : first + self.args.num_seeds])
 
     def start_wandb(self) -> Any:
         import wandb
@@ -330,10 +656,15 @@ class Run:
         try:
             run = wandb.init(name=self.dir.name, config=self.settings, dir=self.dir, **where)
         except wandb.Error as error:
-            fix = f"Put that right or leave out --track, then add: --resume --run-dir '{self.dir}'"
+            fix = f"Put that right or pass --no-track, then add: --resume --run-dir '{self.dir}'"
             raise UserError(f"Weights & Biases did not start: {error} {fix}") from error
         run.define_metric("*", step_metric="global_step")
         return run
+
+    def finish_wandb(self, error_type: type[BaseException] | None, *_: Any) -> None:
+        """Without an exit code, W&B would show a crashed or stopped run as finished."""
+        if self.wandb is not None:
+            self.wandb.finish(exit_code=0 if error_type is None else 1)
 
     def request_stop(self, number: int, _: object) -> None:
         self.stop_signal = number
@@ -344,36 +675,56 @@ class Run:
         self.seconds[part] += 0  # the log has this column even while the first such part is under way
         start = time.perf_counter()
         yield
-        if torch.cuda.is_initialized():
+        if torch.cuda.is_initialized() and self.args.cuda:
             torch.cuda.synchronize()
         self.seconds[part] += time.perf_counter() - start
+
+    def training_seconds(self) -> float:
+        return sum(seconds for part, seconds in self.seconds.items() if part not in ("total", "evaluating"))
 
     def log(self, step: int, metrics: dict[str, Tensor], phase: str = "train") -> None:
         """Record one value per seed for each metric, and the seconds spent so far."""
         self.seconds["total"] = time.perf_counter() - self.started
         times = {f"time/{part}": seconds for part, seconds in self.seconds.items()}
         values = {name: per_seed.tolist() for name, per_seed in metrics.items()}
-        for per_seed, k in itertools.product(values.values(), self.diverged):
-            per_seed[k] = math.nan
-        rows = [
-            {"phase": phase, "global_step": step, "seed": k} | {name: x[k] for name, x in values.items()} | times
-            for k in range(self.args.num_seeds)
-        ]
+        rows = []
+        for seed in range(self.args.num_seeds):
+            row = {"phase": phase, "global_step": step, "seed": seed}
+            for name, per_seed in values.items():
+                row[name] = math.nan if seed in self.diverged else per_seed[seed]
+            rows.append(row | times)
         self.rows += rows
-        self.write(rows)
+
+        if rows[0].keys() <= set(self.columns):
+            csv.DictWriter(self.csv, self.columns).writerows(rows)
+            self.csv.flush()
+        else:  # the first row of a run, or one with a metric that earlier rows lack
+            self.rewrite_table()
+        self.send_means(rows)
+
         score = f"return={metrics['eval/return'].nanmean():.2f}"
         self.bar.set_postfix_str(score, refresh=False)
         if self.bar.disable:  # output goes to a file, where a bar would be noise
             print(f"{phase} global_step={step} {score}", flush=True)
 
-    def write(self, rows: list[dict[str, Any]]) -> None:
-        table = csv.DictWriter(self.csv, list(self.rows[0]))
-        if self.csv.tell() == 0:
+    def rewrite_table(self) -> None:
+        self.columns = list(dict.fromkeys(name for row in self.rows for name in row))
+        self.csv.seek(0)
+        self.csv.truncate()
+        if self.rows:
+            table = csv.DictWriter(self.csv, self.columns)
             table.writeheader()
-        table.writerows(rows)
+            table.writerows(self.rows)
         self.csv.flush()
-        step, prefix = rows[0]["global_step"], "" if rows[0]["phase"] == "train" else rows[0]["phase"] + "/"
-        means = {prefix + name: torch.tensor([row[name] for row in rows]).nanmean().item() for name in rows[0] if "/" in name}
+
+    def send_means(self, rows: list[dict[str, Any]]) -> None:
+        """Give TensorBoard and W&B the mean over the seeds of one logging step."""
+        step, phase = rows[0]["global_step"], rows[0]["phase"]
+        prefix = "" if phase == "train" else f"{phase}/"
+        means = {}
+        for name in rows[0]:
+            if "/" in name:
+                means[prefix + name] = torch.tensor([row[name] for row in rows], device="cpu").nanmean().item()
         for name, mean in means.items():
             self.writer.add_scalar(name, mean, step)
         if self.wandb is not None:
@@ -383,12 +734,13 @@ class Run:
         """Call between iterations, with which seeds still have finite losses. Saves or stops when it is time to."""
         self.bar.set_description_str(label, refresh=False)
         self.bar.update(min(step, self.bar.total) - self.bar.n)
-        for k, ok in enumerate(finite.tolist()):
-            if not ok and k not in self.diverged:
-                self.diverged.append(k)
-                if len(self.diverged) == self.args.num_seeds:
-                    raise UserError(f"The loss is no longer finite. Lower --learning-rate (now {self.args.learning_rate}).")
-                self.bar.write(f"The loss of seed {k} is no longer finite. It is left out, and the others go on.", sys.stderr)
+        for seed, healthy in enumerate(finite.tolist()):
+            if healthy or seed in self.diverged:
+                continue
+            self.diverged.append(seed)
+            if len(self.diverged) == self.args.num_seeds:
+                raise UserError(f"The loss is no longer finite. Lower --learning-rate (now {self.args.learning_rate}).")
+            self.bar.write(f"The loss of seed {seed} is no longer finite. It is left out, and the others go on.", sys.stderr)
         if self.stop_signal or time.perf_counter() - self.saved_at >= self.args.checkpoint_seconds:
             self.save()
         if self.stop_signal:
@@ -397,9 +749,19 @@ class Run:
 
     def save(self) -> None:
         self.seconds["total"] = time.perf_counter() - self.started
-        saved = {"format_version": FORMAT_VERSION, "script": self.script, "args": self.settings, "state": self.state()}
-        saved |= {"rows": self.rows, "seconds": dict(self.seconds), "diverged": self.diverged, "rng": torch.get_rng_state()}
-        saved["cuda_rng"] = torch.cuda.get_rng_state() if torch.get_default_device().type == "cuda" else None
+        on_gpu = torch.get_default_device().type == "cuda"
+        saved = {
+            "format_version": FORMAT_VERSION,
+            "script": self.script,
+            "args": self.settings,
+            "state": self.state(),
+            "probe": take_probe(self.probe),
+            "rows": self.rows,
+            "seconds": dict(self.seconds),
+            "diverged": self.diverged,
+            "rng": torch.get_rng_state(),
+            "cuda_rng": torch.cuda.get_rng_state() if on_gpu else None,
+        }
         with replacing(self.dir / "checkpoint.pt", "wb") as file:
             torch.save(saved, file)
         self.saved_at = time.perf_counter()
@@ -408,17 +770,24 @@ class Run:
         """Write and print the summary. `steps` is summed over seeds, and is divided by the time that training took."""
         for values in scores.values():
             values[self.diverged] = torch.nan
-        training = sum(seconds for part, seconds in self.seconds.items() if part not in ("total", "evaluating"))
-        summary: dict[str, Any] = {"steps_per_second": steps / training, "seconds": time.perf_counter() - self.started}
-        summary |= {"eval": plain(scores), "yardsticks": plain(yardsticks), "diverged": self.diverged}
-        summary["time"] = {part: seconds for part, seconds in self.seconds.items() if part != "total"}
+        summary: dict[str, Any] = {
+            "steps_per_second": steps / self.training_seconds(),
+            "seconds": time.perf_counter() - self.started,
+            "eval": plain(scores),
+            "yardsticks": plain(yardsticks),
+            "diverged": self.diverged,
+            "time": {part: seconds for part, seconds in self.seconds.items() if part != "total"},
+        }
         with replacing(self.dir / "summary.json") as file:
             json.dump(summary, file, indent=2)
+
         self.bar.close()
         print(f"Finished in {summary['seconds']:.0f} s at {summary['steps_per_second']:,.0f} steps/s. Without exploration:")
         for name, values in (scores | yardsticks).items():
-            spread = f"  (seeds: {' '.join(f'{x:.3g}' for x in values.tolist())})" if len(values) > 1 else ""
-            print(f"  {name:<38}{values.nanmean():9.3f}{spread}")
+            line = f"  {name:<38}{values.nanmean():9.3f}"
+            if len(values) > 1:
+                line += f"  (seeds: {' '.join(f'{x:.3g}' for x in values.tolist())})"
+            print(line)
         if self.diverged:
             raise UserError(f"Seeds {self.diverged} diverged and are null in summary.json. Lower --learning-rate.")
         return summary

@@ -1,77 +1,128 @@
 """Many small, independent networks as one batched matmul, their optimiser, and CUDA-graph capture.
 
-Row g of every tensor here belongs to network g (one seed, or one agent of one seed), and no operation mixes rows.
+A stack holds G networks of one shape: one for each seed, or for each agent of each seed. Row g of every tensor here
+belongs to network g, and no operation mixes rows. One large product is far quicker than G small ones.
+
 Samples are columns, so a layer is W @ x with x of shape (G, features, B). A layer with few outputs, such as a
 critic's last, is then about ten times faster on a CPU than with samples as rows.
+
+To add a network to a learner, give it an optimiser and, if it needs one, a target:
+
+    self.critic2 = stacked.MLP(...)
+    self.target_critic2 = self.critic2.make_target()
+    self.critic2_adam = stacked.Adam(self.critic2, learning_rate)
 """
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Annotated, TypeVar
+from typing import Annotated, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from envs import UserError
+
+Inputs = ParamSpec("Inputs")
 Result = TypeVar("Result")
 
 
 class MLP(nn.Module):
     """G networks with ReLU between layers of the given sizes. Each one's parameters are one row of `flat`."""
 
-    def __init__(self, copies: int, sizes: list[int], used_inputs: Annotated[Tensor, "G F"] | None = None) -> None:
+    def __init__(
+        self,
+        copies: int,
+        sizes: list[int],  # of the input, each hidden layer and the output
+        used_inputs: Annotated[Tensor, "G F"] | None = None,  # False where a network's input is only padding
+        weight_scale: float = 1.0,  # of the first weights, against nn.Linear's
+    ) -> None:
         super().__init__()
-        shapes = [shape for inputs, outputs in pairwise(sizes) for shape in ((outputs, inputs), (outputs, 1))]
+        self.sizes = sizes
+        self.weight_scale = weight_scale
+        self.used_inputs = torch.ones(copies, sizes[0]) if used_inputs is None else used_inputs.float()
+        self.follows: Tensor | None = None  # in a target network, the `flat` of the network that it follows
+
+        shapes = []
+        for inputs, outputs in pairwise(sizes):
+            shapes += [(outputs, inputs), (outputs, 1)]  # W and b
         counts = [rows * columns for rows, columns in shapes]
         self.flat = nn.Buffer(torch.zeros(copies, sum(counts)))  # (G, P): Adam and the targets work on this alone
-        # W1, b1, W2, b2, ... are windows on that memory: `params` for learning, `constants` for frozen calls.
-        self.constants = [x.view(copies, *shape) for x, shape in zip(self.flat.split(counts, 1), shapes, strict=True)]
-        self.params = [x.detach().requires_grad_() for x in self.constants]
-        self.used_inputs = torch.ones(copies, sizes[0]) if used_inputs is None else used_inputs.float()
+
+        # W1, b1, W2, b2, ... are windows on that same memory: `params` for learning, `constants` for frozen calls.
+        pieces = self.flat.split(counts, 1)
+        self.constants = [piece.view(copies, *shape) for piece, shape in zip(pieces, shapes, strict=True)]
+        self.params = [constant.detach().requires_grad_() for constant in self.constants]
         self.reset()
 
     def reset(self) -> None:
-        """Draw weights as nn.Linear does. Padding is left out of the fan-in, so a big agent cannot shrink a small one's."""
-        for layer, (weight, bias) in enumerate(zip(self.constants[::2], self.constants[1::2], strict=True)):
+        """Draw weights as nn.Linear does, uniformly within 1 / sqrt(inputs), and multiply them by `weight_scale`."""
+        weights, biases = self.constants[::2], self.constants[1::2]
+        for layer, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+            # Padding is not counted among the inputs, or a big agent would shrink a small one's weights.
             used = self.used_inputs[:, None] if layer == 0 else torch.ones_like(weight[:, :1])  # (G, 1, inputs)
             bound = used.sum(2, keepdim=True).rsqrt()
-            weight.uniform_(-1, 1).mul_(bound * used)
+            weight.uniform_(-1, 1).mul_(bound * used).mul_(self.weight_scale)
             bias.uniform_(-1, 1).mul_(bound)
+
+    def make_target(self) -> "MLP":
+        """A copy of these networks, which `restart` and `update_targets` keep in step with them."""
+        target = MLP(len(self.flat), self.sizes, self.used_inputs)
+        target.flat.copy_(self.flat)
+        target.follows = self.flat.detach()
+        return target
 
     def forward(self, x: Annotated[Tensor, "G F B"], frozen: bool = False) -> Annotated[Tensor, "G out B"]:
         """With `frozen`, gradients still flow to x but none is computed for the weights."""
         params = self.constants if frozen else self.params
-        if rounded := torch.get_float32_matmul_precision() == "medium":  # --fast-matmul; Adam's weights stay float32
-            x, *params = (part.bfloat16() for part in (x, *params))
-        for k in range(0, len(params), 2):
-            x = torch.baddbmm(params[k + 1], params[k], x.relu_() if k else x)
+        rounded = torch.get_float32_matmul_precision() == "medium"  # --fast-matmul; Adam's weights stay float32
+        if rounded:
+            x = x.bfloat16()
+            params = [param.bfloat16() for param in params]
+        for layer, (weight, bias) in enumerate(zip(params[::2], params[1::2], strict=True)):
+            if layer > 0:
+                x = x.relu_()
+            x = torch.baddbmm(bias, weight, x)  # b + W @ x, for all G networks at once
         return x.float() if rounded else x
 
 
 class Adam(nn.Module):
-    """torch.optim.Adam for an MLP, with a gradient clip, a step count and the right to sit out for each network."""
+    """torch.optim.AdamW for an MLP, with a gradient clip, a step count and the right to sit out for each network."""
 
-    def __init__(self, net: MLP, learning_rate: float, max_grad_norm: float | None = None) -> None:
+    def __init__(self, net: MLP, learning_rate: float, max_grad_norm: float | None = None, weight_decay: float = 0.0) -> None:
         super().__init__()
-        self.flat, self.params = net.flat.detach(), net.params
-        self.learning_rate, self.max_grad_norm = learning_rate, max_grad_norm
-        self.mean = nn.Buffer(torch.zeros_like(net.flat))
-        self.square = nn.Buffer(torch.zeros_like(net.flat))
-        self.count = nn.Buffer(torch.zeros_like(net.flat[:, :1]))
+        self.flat = net.flat.detach()
+        self.params = net.params
+        self.learning_rate = learning_rate
+        self.max_grad_norm = max_grad_norm
+        self.weight_decay = weight_decay
+        self.mean = nn.Buffer(torch.zeros_like(net.flat))  # Adam's m: the running mean of the gradient
+        self.square = nn.Buffer(torch.zeros_like(net.flat))  # Adam's v: that of its square
+        self.count = nn.Buffer(torch.zeros_like(net.flat[:, :1]))  # (G, 1) steps taken
 
     def step(self, loss: Annotated[Tensor, "G"], active: Annotated[Tensor, "G"] | None = None) -> None:
         """Descend each network's own loss. Where `active` is 0, weights, moments and count all stay as they are."""
+        if loss.shape != self.count.shape[:1]:  # a mean over networks would shrink each one's gradient before its clip
+            raise ValueError(f"A loss needs one value for each of the {len(self.count)} networks, not {tuple(loss.shape)}.")
+        on = torch.ones_like(self.count) if active is None else active[:, None]
+
         # The sum hands every row exactly its own gradient. Only this net's weights are asked for, so a loss that
         # runs through another net (an actor's, through its critic) cannot move that one.
-        grad = torch.cat([g.flatten(1) for g in torch.autograd.grad(loss.sum(), self.params)], 1)  # (G, P)
+        per_layer = torch.autograd.grad(loss.sum(), self.params)
+        grad = torch.cat([part.flatten(1) for part in per_layer], 1)  # (G, P)
         if self.max_grad_norm is not None:
-            grad *= (self.max_grad_norm / (grad.norm(dim=1, keepdim=True) + 1e-6)).clamp_(max=1)
-        on = torch.ones_like(self.count) if active is None else active[:, None]
+            norm = grad.norm(dim=1, keepdim=True)
+            grad *= (self.max_grad_norm / (norm + 1e-6)).clamp_(max=1)
+
+        # Kingma and Ba's Algorithm 1, with beta1 = 0.9 and beta2 = 0.999. a.lerp_(b, w) is a += w (b - a).
         self.count.add_(on)
         self.mean.lerp_(grad, 0.1 * on)
         self.square.lerp_(grad.square_(), 0.001 * on)
         count = self.count.clamp(min=1)
+        mean = self.mean * (on / (1 - 0.9**count))
         spread = (self.square / (1 - 0.999**count)).sqrt_().add_(1e-8)
-        self.flat.addcdiv_(self.mean * (on / (1 - 0.9**count)), spread, value=-self.learning_rate)
+        if self.weight_decay > 0:
+            self.flat.mul_(1 - self.learning_rate * self.weight_decay * on)
+        self.flat.addcdiv_(mean, spread, value=-self.learning_rate)  # weights -= rate * mean / spread
 
 
 class Moments(nn.Module):
@@ -83,38 +134,125 @@ class Moments(nn.Module):
 
     def learn(self, x: Annotated[Tensor, "G B F"], decay: float = 1.0) -> None:
         x = x.double()
-        self.sums.mul_(decay).add_(torch.stack([(~x.isnan()).double(), x, x * x]).nansum(2, keepdim=True))
+        seen = (~x.isnan()).double()
+        new_sums = torch.stack([seen, x, x * x]).nansum(2, keepdim=True)
+        self.sums.mul_(decay).add_(new_sums)
 
     def forward(self) -> tuple[Annotated[Tensor, "G 1 F"], Annotated[Tensor, "G 1 F"]]:
         """A feature that has not varied gets a deviation of 1, so that dividing by it is safe."""
-        mean, square = self.sums[1:] / self.sums[0].clamp(min=1e-9)
-        variance = square - mean * mean
-        return mean.float(), variance.where(variance > 1e-13 * square, 1).sqrt().float()
+        count = self.sums[0].clamp(min=1e-9)
+        mean, mean_square = self.sums[1:] / count
+        variance = mean_square - mean * mean
+        has_varied = variance > 1e-13 * mean_square
+        return mean.float(), variance.where(has_varied, 1).sqrt().float()
 
 
-def capture(step: Callable[[], Result], enabled: bool) -> Callable[[], Result]:
+def gumbel_softmax(
+    logits: Annotated[Tensor, "S N A B"], one_hots: Annotated[Tensor, "choices N A"], sample: bool, elsewhere: Tensor
+) -> Annotated[Tensor, "S N A B"]:
+    """MADDPG's discrete action: within each mask of `one_hots` a 1 at the likeliest place, or at a `sample`d one."""
+    if sample:  # the largest of logits + Gumbel noise is a draw from softmax(logits)
+        logits = logits - torch.empty_like(logits).exponential_().clamp_(min=1e-20).log()
+    actions = elsewhere
+    for mask in one_hots[..., None]:
+        soft = logits.masked_fill(~mask, -1e30).softmax(2)
+        hard = torch.zeros_like(soft).scatter_(2, soft.max(2, keepdim=True).indices, 1)
+        # A one-hot has no gradient. This has its value, and the softmax's gradient.
+        actions = torch.where(mask, hard + (soft - soft.detach()), actions)
+    return actions
+
+
+# The next functions find a learner's networks by themselves, so one that you add is treated like the others.
+
+
+def networks(owner: nn.Module) -> dict[str, MLP]:
+    return {name: module for name, module in owner.named_modules() if isinstance(module, MLP)}
+
+
+def restart(owner: nn.Module) -> None:
+    """Forget everything and draw new weights. It is done in place, since a CUDA graph goes on pointing at this memory."""
+    for buffer in owner.buffers():
+        buffer.zero_()
+    for net in networks(owner).values():
+        if net.follows is None:
+            net.reset()
+    for net in networks(owner).values():
+        if net.follows is not None:
+            net.flat.copy_(net.follows)
+
+
+def update_targets(owner: nn.Module, tau: Annotated[Tensor, "G"]) -> None:
+    """theta' <- theta' + tau (theta - theta'), for every target network."""
+    for net in networks(owner).values():
+        if net.follows is not None:
+            net.flat.lerp_(net.follows, tau[:, None])
+
+
+def require_registered(owner: nn.Module) -> None:
+    """Refuse a network in a plain list or dictionary: torch would not find it there, to train or to save."""
+    for path, module in owner.named_modules():
+        for name, value in vars(module).items():
+            if name.startswith("_") or not isinstance(value, list | tuple | dict):
+                continue
+            items = value.values() if isinstance(value, dict) else value
+            known = set(owner.modules())
+            if any(isinstance(item, nn.Module) and item not in known for item in items):
+                where = f"{path}.{name}".lstrip(".")
+                raise UserError(f"The networks in `{where}` would not be trained or saved. Put them in an nn.ModuleList.")
+
+
+def require_stacked(owner: nn.Module) -> None:
+    """Refuse any network that `restart`, `update_targets` and the optimisers would pass over."""
+    require_registered(owner)
+    for name, _ in owner.named_parameters():
+        raise UserError(
+            f"`{name}` would never be trained, and all seeds would share it. Use a stacked.MLP and a stacked.Adam."
+        )
+    optimised = [module.params for module in owner.modules() if isinstance(module, Adam)]
+    for name, net in networks(owner).items():
+        if net.follows is None and not any(params is net.params for params in optimised):
+            raise UserError(
+                f"`{name}` would never be trained. Give it a stacked.Adam or, if it is a target, use make_target()."
+            )
+
+
+def require_stepped(owner: nn.Module) -> None:
+    """Once learning is well under way, refuse an optimiser that no update has used."""
+    for name, module in owner.named_modules():
+        if isinstance(module, Adam) and not module.count.any():
+            raise UserError(f"`{name}` has never taken a step, so its network is not trained. Call its step() in `update`.")
+
+
+def capture(step: Callable[Inputs, Result], enabled: bool) -> Callable[Inputs, Result]:
     """Record `step` as a CUDA graph on its fourth call and replay it from then on; one call is always one step.
 
     `step` must have fixed shapes, never wait for the host, and keep its state in tensors that it changes in place.
     Each replay draws fresh random numbers, and overwrites the tensors that the previous one returned.
+    A graph always reads the same memory, so the only arguments that `step` may take are the results of other such steps.
     """
     if not enabled:
         return step
-    graph, side_stream, calls = torch.cuda.CUDAGraph(), torch.cuda.Stream(), 0
+    graph = torch.cuda.CUDAGraph()
+    side_stream = torch.cuda.Stream()
+    calls = 0
     recorded: list[Result] = []
+    recorded_inputs: list[object] = []
 
-    def replay() -> Result:
+    def replay(*inputs: Inputs.args, **named: Inputs.kwargs) -> Result:
         nonlocal calls
         calls += 1
         if calls <= 3:  # cuBLAS and autograd must first set themselves up, away from the default stream
             side_stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side_stream):
-                result = step()
+                result = step(*inputs, **named)
             torch.cuda.current_stream().wait_stream(side_stream)
             return result
         if not recorded:
+            recorded_inputs.extend([*inputs, *named.values()])
             with torch.cuda.graph(graph):  # records the kernels without running them
-                recorded.append(step())
+                recorded.append(step(*inputs, **named))
+        if any(new is not old for new, old in zip([*inputs, *named.values()], recorded_inputs, strict=True)):
+            raise UserError("A CUDA graph was given new tensors, which it would ignore. Leave out --cuda-graphs.")
         graph.replay()
         return recorded[0]
 

@@ -51,6 +51,16 @@ def find(env_id: str) -> Callable[..., Any]:
     return module.parallel_env
 
 
+def parse_options(text: str) -> dict[str, Any]:
+    try:
+        options = json.loads(text)
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):
+        raise UserError(f"""--env-kwargs takes a JSON object, such as '{{"N": 4}}', not {text}.""")
+    return options
+
+
 def unchecked(env: Any) -> Any:
     """Take off PettingZoo's checks of call order and action bounds, which Bridge meets by construction.
 
@@ -93,7 +103,7 @@ def decoder(space: Any) -> Callable[[Annotated[np.ndarray, "B A"]], list[Any]]:
 class Bridge:
     """`batch` episodes at a time of any module's parallel_env(**kwargs)."""
 
-    def __init__(self, env_id: str, kwargs: dict[str, Any], batch: int) -> None:
+    def __init__(self, env_id: str, kwargs: dict[str, Any], batch: int, one_copy: bool = False) -> None:
         self.env_id, self.batch, make = env_id, batch, find(env_id)
         self.make = lambda: unchecked(make(**copy.deepcopy(kwargs)))
         self.pool = POOLS.setdefault((make, repr(kwargs), batch), [])
