@@ -156,9 +156,13 @@ def simulator(name: str, batch: str) -> float:
     """Random actions, with resets and observations."""
     B = int(batch)
     if name not in envs.TASKS:
-        env, _ = ia_marl.make_env(ia_marl.Args(env_id=name), B)
-        shape = len(env.names), max(env.action_sizes), B
-        return rate(lambda: envs.play(env, lambda _: 2 * torch.rand(shape) - 1), B * envs.EPISODE_LENGTH)
+        team, play_episode = ia_marl.make_env(ia_marl.Args(env_id=name), B)
+        shape = len(team.names), max(team.action_sizes), B
+
+        def random_policy(obs: torch.Tensor) -> torch.Tensor:
+            return 2 * torch.rand(shape) - 1
+
+        return rate(lambda: play_episode(random_policy), B * envs.EPISODE_LENGTH)
     world = envs.Navigation(B, name)
 
     def episode() -> None:

@@ -25,7 +25,6 @@ class Args:
     """the folder to write to"""
     pdf: bool = False
     """write each figure as a PDF too"""
-    cuda = fast_matmul = False  # no flags: nothing here is computed with torch
 
 
 def main(args: Args) -> None:

@@ -3,7 +3,7 @@
 #
 #   bash run_all.sh [--quick | --few-seeds] [--only NAME]... [--out DIR] [--jobs N] [--fast-matmul] [--slurm] [--dry-run]
 #
-#   --quick       a smoke run of everything, in minutes      --few-seeds    three seeds, but ten with one pair
+#   --quick       a smoke run of everything, in minutes      --few-seeds    three seeds where ten are slow
 #   --only        one of the experiments below               --out          where it all goes (default: runs/all)
 #   --jobs        runs at once (default: one for each core)  --fast-matmul  train MADDPG in bfloat16
 #   --slurm       submit job arrays                          --dry-run      list what is left to do, and stop
@@ -62,9 +62,10 @@ kept() {
     sweep residual "" 0.4 0.7; sweep residual every100 0.2 0.4 0.6 0.7 0.8 0.9
 }
 heavy_loss() {
-    for world in pairs1 pairs2 tag5; do ia $world maddpg; done
-    ia pairs1 residual p0.7 every100; ia pairs1 residual p0.4 every100 bursts5
-    ia pairs2 residual p0.4 every100; ia tag5 residual p0.3 every100; ia tag5 residual p0.3 every100 nomask
+    heavy pairs1 0.8 0.9
+    heavy pairs2 0.7
+    heavy pairs3 0.5
+    ia pairs1 heavy gain p0.4
 }
 navigation_loss() {
     nav target7 informarl informarl.py
@@ -78,39 +79,54 @@ navigation_loss() {
     done
 }
 
+# The helpers that print those lines
 lossless() { ia "$1" maddpg; ia "$1" ddpg; }
 sweep() { for p in "${@:3}"; do ia pairs1 "$1" "p$p" $2; done; }  # METHOD SCHEDULE P...
+heavy() {  # WORLD P...
+    ia "$1" heavy maddpg
+    for p in "${@:2}"; do
+        for method in residual drop interpolate; do ia "$1" heavy $method "p$p"; done
+    done
+}
 ia() {  # WORLD WORD...: the words, joined by _, are the run's name, and each stands for some flags
-    local flags word
-    case $1_$2 in
-        pairs1_* | pairs2_maddpg | pairs2_residual) flags="--num-seeds $main_seeds --num-pairs ${1#pairs}" ;;
-        pairs*) flags="--num-seeds $other_seeds --num-pairs ${1#pairs}" ;;
-        tag*) flags="--num-seeds $other_seeds --env-id tag --num-predators ${1#tag}"
-            if [[ $2 != fixed* ]]; then  # both sides learn, so each is scored against fixed opponents
-                ia "$1" fixedpredators; ia "$1" fixedprey
-                flags+=" --against $1_fixedpredators/policy.pt $1_fixedprey/policy.pt --eval-every 50000"
-                flags+=" --total-timesteps $((300000 * (${1#tag} - 1)))"  # more predators take longer to level off
-            fi ;;
+    local world=$1 seeds=$other_seeds steps=600000 flags word
+    if [[ $world == pairs1 || $2 == heavy ]]; then seeds=$main_seeds; fi
+    case $world in
+        pairs*) flags="--num-pairs ${world#pairs}" ;;
+        tag*) flags="--env-id tag --num-predators ${world#tag}" ;;
     esac
+    if [[ $world == tag* && $2 != fixed* ]]; then  # both sides learn, so each is scored against fixed opponents
+        ia "$world" fixedpredators
+        ia "$world" fixedprey
+        flags+=" --against ${world}_fixedpredators/policy.pt ${world}_fixedprey/policy.pt --eval-every 50000"
+        steps=$((300000 * (${world#tag} - 1)))  # more predators take longer to level off
+    fi
+    flags+=" --num-seeds $seeds --total-timesteps $steps"
     for word in "${@:2}"; do case $word in
-        maddpg) ;;
-        ddpg) flags+=" --critic local"  # in tag, where nothing is tuned, it has MADDPG's settings
-            [[ $1 == tag* ]] || flags+=" --learning-rate 0.01 --exploration-noise 0.3" ;;  # its best of the tuning grid
+        maddpg | heavy) ;;
+        ddpg) flags+=" --critic local" ;;
         fixedpredators) flags+=" --seed 1000" ;;
         fixedprey) flags+=" --seed 1000 --critic local" ;;
         drop) flags+=" --update-rule drop" ;;
         nomask) flags+=" --update-rule all" ;;
-        pre*) flags+=" --pretrain-episodes ${word#pre}" ;;  # without this word GAIN has 4,000
+        gain) flags+=" --imputer gain"  # the paper's figures give it 4,000 episodes of pre-training, unless pre* follows
+            if [[ $2 != heavy && $* != *\ pre* ]]; then flags+=" --pretrain-episodes 4000"; fi ;;
+        pre*) flags+=" --pretrain-episodes ${word#pre}" ;;
         p0*) flags+=" --p-missing ${word#p}" ;;
         every*) flags+=" --update-every ${word#every}" ;;
-        bursts*) flags+=" --burst-length ${word#bursts}" ;;
         *) flags+=" --imputer $word" ;;
     esac; done
     echo "$(IFS=_; echo "$*") ia_marl.py $flags $precision $tiny_ia"
 }
-nav() { echo "$1_$2 ${*:3} --env-id ${1%%[0-9]*} --num-agents ${1##*[a-z]} --num-seeds $nav_seeds $tiny_nav"; }  # WORLD NAME COMMAND
-test_with() { for m in "${@:2}"; do echo "$1/tested$m play.py $1/policy.pt --num-agents $m $tiny_play"; done; }
+nav() {  # WORLD NAME COMMAND, where a world such as target7 is a task and a number of agents
+    local task=${1%%[0-9]*} agents=${1##*[a-z]}
+    echo "$1_$2 ${*:3} --env-id $task --num-agents $agents --num-seeds $nav_seeds $tiny_nav"
+}
+test_with() {  # RUN AGENTS...
+    for agents in "${@:2}"; do echo "$1/tested$agents play.py $1/policy.pt --num-agents $agents $tiny_play"; done
+}
 
+# The options
 fail() { echo "Error: $*" >&2; exit 2; }
 protocol=full main_seeds=10 other_seeds=10 nav_seeds=5 paper_steps=2000000
 precision="" tiny_ia="" tiny_nav="" tiny_play="" only=() options=()
@@ -139,7 +155,13 @@ fi
 for name in "${only[@]}"; do
     [[ " ${experiments[*]} " == *" $name "* ]] || fail "there is no experiment '$name'. Choose from: ${experiments[*]}."
 done
-runs=$(for name in "${only[@]}"; do "$name"; done; echo; for name in "${experiments[@]}"; do "$name"; done)  # chosen, then all
+
+# reproduce/jobs.py gets the chosen runs, an empty line, and all runs. -P keeps it from importing from the current folder.
+runs=$(
+    for name in "${only[@]}"; do "$name"; done
+    echo
+    for name in "${experiments[@]}"; do "$name"; done
+)
 project=$(CDPATH= cd -- "$(dirname "$0")" && pwd)
 export OMP_NUM_THREADS=1 PYTHONPATH="$project${PYTHONPATH:+:$PYTHONPATH}"
 exec "${PYTHON:-python}" -P -m reproduce.jobs --protocol $protocol ${options[@]+"${options[@]}"} <<<"$runs"

@@ -30,19 +30,13 @@ BASELINES = {
 INPUTS = {"Global": "rmappo", "Local": "local", "Nearest 1": "nearest1", "Nearest 3": "nearest3", "Nearest 5": "nearest5"}
 TASKS = ("coverage", "formation", "line")
 
-# The sweep over loss rates with one pair: its methods, the endings of its names, and the pattern of a whole name.
-SWEEP = ("residual", "gain", "interpolate", "drop", "mean", "random", "token")
-SCHEDULES = {"": "slowed as in the paper", "_every100": "every 100 steps"}
-SWEPT = re.compile(rf"pairs1_(?P<method>{'|'.join(SWEEP)})_p(?P<p>0\.\d+)(?P<schedule>_every100|)")
-
-# World, label and method.
-HEAVY_LOSS = (
-    ("pairs1", "p = 0.7", "residual_p0.7_every100"),
-    ("pairs1", "p = 0.4 in bursts of 5", "residual_p0.4_every100_bursts5"),
-    ("pairs2", "p = 0.4", "residual_p0.4_every100"),
-    ("tag5", "p = 0.3", "residual_p0.3_every100"),
-    ("tag5", "p = 0.3, no mask", "residual_p0.3_every100_nomask"),
-)
+# Heavy loss, and the sweep over loss rates with one pair. Their tables and figures show whichever runs have such names,
+# so run_all.sh alone chooses the worlds and rates.
+METHODS = ("residual", "gain", "interpolate", "drop", "mean", "random", "token")
+METHOD_AND_RATE = rf"(?P<method>{'|'.join(METHODS)})_p(?P<p>0\.\d+)"
+HEAVY = re.compile(rf"(?P<world>pairs\d+)_heavy_{METHOD_AND_RATE}")
+SWEPT = re.compile(rf"pairs1_{METHOD_AND_RATE}(?P<schedule>_every100|)")
+SCHEDULES = {"": "the recipe's own", "_every100": "every 100 steps"}  # of updates, by the ending of a name
 
 # The run that Fig. 7 times in each world.
 TIMED = {world: f"{world}_gain_p0.1_pre10000" for world in ("pairs1", "tag3", "tag4")}
@@ -110,6 +104,17 @@ def kept(method: curves.Result, lossless: curves.Result) -> Estimate:
     """The share of lossless MADDPG's gain that a method keeps."""
     metric = main_metric(lossless.world)
     return curves.kept(method.final[metric], lossless.final[metric], floor(lossless))
+
+
+def heavy_loss(results: Results) -> dict[tuple[str, float], dict[str, str]]:
+    """For each world and loss rate, the run of each method. A world counts once it has its lossless run."""
+    rows: dict[tuple[str, float], dict[str, str]] = defaultdict(dict)
+    for run in results:
+        name = HEAVY.fullmatch(run)
+        if name and f"{name['world']}_heavy_maddpg" in results:
+            row = rows[name["world"], float(name["p"])]
+            row[name["method"]] = run
+    return dict(sorted(rows.items()))
 
 
 def sweep(results: Results) -> dict[tuple[str, str], dict[float, Estimate]]:

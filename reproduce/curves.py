@@ -21,6 +21,7 @@ from runlog import UserError
 
 COLUMNS = ["run", "world", "metric", "seed", "final", "curve"]
 CURVES = ("return", "predator_return", "prey_return", "collisions_per_agent")  # the metrics whose history is kept
+HAS_RECIPE = "has_recipe"  # a metric that marks an IA-MARL run. One without it was made before ia_marl.py had recipes.
 
 
 class Result(NamedTuple):
@@ -65,6 +66,11 @@ def world_of(settings: dict[str, Any]) -> str:
     return world
 
 
+def began_before_recipes(settings: dict[str, Any]) -> bool:
+    """Recipes came with format 2. Resuming an earlier run gives it that format, but no `from_step` for its first start."""
+    return settings["format_version"] == 1 or "from_step" not in settings["starts"][0]
+
+
 def as_arrays(lists: dict[str, list]) -> dict[str, np.ndarray]:
     return {metric: np.array(values, dtype=float) for metric, values in lists.items()}
 
@@ -86,15 +92,17 @@ def read_curves(path: Path, num_seeds: int) -> dict[str, np.ndarray]:
 def read_folder(folder: Path) -> Result:
     if not (folder / "summary.json").exists():
         raise UserError(f"{folder} is not a finished run: it has no summary.json. Leave it out, or finish it with --resume.")
-    settings = json.loads((folder / "args.json").read_bytes())
-    if settings["format_version"] != runlog.FORMAT_VERSION:
-        raise UserError(f"{folder} has format {settings['format_version']}. Update the code.")
+    settings = runlog.read_args(folder)
+    if not settings:
+        raise ValueError("its args.json is missing or unreadable")
     summary = json.loads((folder / "summary.json").read_bytes())
     if summary["diverged"]:
         raise UserError(f"Seeds {summary['diverged']} of {folder} diverged, and a mean of the others would flatter it.")
 
     final = summary["eval"] | summary["yardsticks"]
     final["eval_episodes"] = [settings["eval_episodes"]]
+    if settings["script"] == "ia_marl" and not began_before_recipes(settings):
+        final[HAS_RECIPE] = [1]
 
     # The paper's Fig. 7 gives the time of each part for 1,000 episodes, which are 25,000 steps.
     training_seconds = sum(seconds for part, seconds in summary["time"].items() if part != "evaluating")

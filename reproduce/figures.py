@@ -86,11 +86,13 @@ def against_dropping(world: str, p: float) -> Panel:
     return panel(world, LOSSLESS | methods, p)
 
 
-def heavy_loss() -> list[Panel]:
+def heavy_loss(results: Results) -> list[Panel]:
     panels = []
-    for world in "pairs1", "pairs2", "tag5":
-        methods = {"MADDPG": "maddpg"} | {f"residual, {loss}": run for w, loss, run in claims.HEAVY_LOSS if w == world}
-        panels.append(panel(world, methods, metric=claims.main_metric(world)))
+    for world, p in claims.heavy_loss(results):
+        methods = {"MADDPG, no loss": "heavy_maddpg"}
+        for method in claims.METHODS:
+            methods[method] = f"heavy_{method}_p{p}"
+        panels.append(panel(world, methods, p))
     return panels
 
 
@@ -121,7 +123,6 @@ def learning_curves() -> dict[str, list[Panel]]:
         "fig6": [by_mask(0.1, "random"), by_mask(0.2, "random"), by_mask(0.1, "token"), by_mask(0.2, "token")],
         "motivation": two_panels("target3", claims.INPUTS),
         "baselines": two_panels("target3", claims.BASELINES) + two_panels("target7", claims.BASELINES),
-        "heavy_loss": heavy_loss(),
         "navigation_loss": two_panels("target7", lossy_navigation),
     }
 
@@ -201,7 +202,7 @@ def draw_kept(results: Results) -> Figure | None:
         return None
     figure = Figure(figsize=(11, 4), layout="constrained")
     for axes, schedule in zip(figure.subplots(1, 2, sharey=True), claims.SCHEDULES, strict=True):
-        for k, method in enumerate(claims.SWEEP):
+        for k, method in enumerate(claims.METHODS):
             if (method, schedule) not in sweep:
                 continue
             points = {0.0: (1.0, 0.0)} | sweep[method, schedule]  # with nothing lost, every method is MADDPG
@@ -210,7 +211,7 @@ def draw_kept(results: Results) -> Figure | None:
             axes.errorbar(rates, share, half, label=method, capsize=2, **style(k))
         axes.axhline(90, color=GREY, linestyle=":", linewidth=1)
         axes.set(
-            title=f"Updates {claims.SCHEDULES[schedule]}",
+            title=f"Schedule of updates: {claims.SCHEDULES[schedule]}",
             xlabel="Share of records lost, p",
             ylabel=f"Gain kept, % ({claims.seeds(results, 'pairs1_maddpg')} seeds)",
             xlim=(-0.03, 0.93),
@@ -261,6 +262,7 @@ def draw_yours(results: Results, world: str, yours: list[str]) -> Figure | None:
 def draw_all(results: Results, yours: list[str]) -> dict[str, Figure]:
     """Every figure that has something to show, by the name of its file."""
     figures = {name: draw_curves(results, panels) for name, panels in learning_curves().items()}
+    figures["heavy_loss"] = draw_curves(results, heavy_loss(results))
     figures["fig7"] = draw_time(results)
     figures["kept"] = draw_kept(results)
     for world in {results[run].world for run in yours}:

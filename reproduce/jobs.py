@@ -59,7 +59,6 @@ class Args:
     """list what is left to do, and stop"""
     task: int | None = None
     """within a Slurm job: do this line alone, or with -1 only the report"""
-    cuda = fast_matmul = False  # no flags: each run has its own
 
 
 class Job(NamedTuple):
@@ -81,7 +80,7 @@ class Job(NamedTuple):
         if self.script == "play":
             schema = play.Args
         elif self.script == "ia_marl":
-            schema = ia_marl.Args
+            schema = ia_marl.RECIPES[recipe]
         elif self.script == "informarl":
             schema = informarl.RECIPES[recipe]
         elif self.script == "baselines_onpolicy":
@@ -130,11 +129,10 @@ def state_of(job: Job, root: Path) -> str:
         return TO_DO
 
     folder = root / job.name
-    settings_file = folder / "args.json"
-    if not settings_file.exists() or not settings_file.read_text():  # it is empty if the run was killed as it began
+    stored = runlog.read_args(folder)
+    if not stored:  # it never began; if something else is in its folder, the script will refuse it
         return TO_DO
     args = job.settings()
-    stored = json.loads(settings_file.read_text())
     stored_flags = {name: value for name, value in stored.items() if hasattr(args, name)}
     changed = runlog.differences(stored_flags, args, extending=False)
     if changed:
@@ -228,7 +226,10 @@ def keep_only_policy(folder: Path) -> None:
 def run_here(stages: list[list[Job]], jobs: list[Job], root: Path, at_once: int) -> None:
     """Each job is a process of its own, so a crash ends only that one. They fork from one that has imported torch."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "torch.utils.tensorboard", "scipy.optimize", "tyro"])
+    slow_imports = ["runlog"]
+    if any(job.script != "ia_marl" for job in jobs):
+        slow_imports += ["torch._dynamo", "scipy.optimize"]  # for navigation's torch.optim, and its matching
+    context.set_forkserver_preload(slow_imports)
     stopping = threading.Event()
 
     def stop(number: int, frame: object) -> None:

@@ -14,9 +14,22 @@ from runlog import UserError
 SIGNATURE = "<!-- Written by plot.py."  # a page that begins otherwise is someone's own, and is never replaced
 # The scores of a navigation run, each with its format.
 NAVIGATION = {"return": ".1f", "completion_time": ".3f", "collisions_per_agent": ".2f", "success_rate": ".1%"}
-# The names of the runs that only a table reads, or that others are scored against.
-UNDRAWN = (
+# Published runs that run_all.sh no longer makes, with their labels.
+RETIRED = {
+    "pairs1_residual_p0.4_every100_bursts5": "p = 0.4 in bursts of 5",
+    "pairs2_residual_p0.4_every100": "p = 0.4",
+    "tag5_residual_p0.3_every100": "p = 0.3",
+    "tag5_residual_p0.3_every100_nomask": "p = 0.3, with `--update-rule all`",
+}
+EARLIER_SETTINGS = (
+    "both learning rates 0.003 (but 0.01, with noise 0.3, for DDPG on speaker-listener), a discount of 0.95, batches of 1024,"
+    " the paper's slowed schedule unless marked as every 100 steps, observations as they come, weights as `nn.Linear` draws"
+    " them, and GAIN as in the paper, with 4,000 pre-training episodes unless marked otherwise"
+)
+# The names of the other runs that a table reads, or that others are scored against.
+OTHER_NAMES = (
     r"tag\d_fixed(predators|prey)",
+    r"pairs\d+_heavy_maddpg",
     r"target(3|7|10)_informarl",
     r"target3_informarl_paper",
     r"target3_(rvdn|rqmix)_(interpolate|drop)_p0\.4",
@@ -30,9 +43,9 @@ def is_listed(run: str) -> bool:
     for panels in figures.learning_curves().values():
         if any(run in panel.runs.values() for panel in panels):
             return True
-    if claims.SWEPT.fullmatch(run):
+    if claims.HEAVY.fullmatch(run) or claims.SWEPT.fullmatch(run) or run in RETIRED:
         return True
-    return any(re.fullmatch(pattern, run) for pattern in UNDRAWN)
+    return any(re.fullmatch(pattern, run) for pattern in OTHER_NAMES)
 
 
 # Tables
@@ -53,6 +66,10 @@ def cell(results: Results, run: str, metric: str, style: str = ".1f") -> str:
     return plus_minus(curves.interval(scores), style)
 
 
+def kept_cell(results: Results, run: str, lossless: str) -> str:
+    return plus_minus(claims.kept(results[run], results[lossless]), ".0%")
+
+
 def verdict_table(rows: list[claims.Claim]) -> str:
     counts = Counter(row.verdict for row in rows)
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
@@ -60,9 +77,24 @@ def verdict_table(rows: list[claims.Claim]) -> str:
 
 
 def heavy_loss_table(results: Results) -> str:
+    heavy = claims.heavy_loss(results)
+    methods = [method for method in claims.METHODS if any(method in runs for runs in heavy.values())]
     rows = []
-    for world, loss, method in claims.HEAVY_LOSS:
-        run = f"{world}_{method}"
+    for (world, p), runs in heavy.items():
+        lossless = f"{world}_heavy_maddpg"
+        row = [title(world), str(p), seeds(results, lossless, *runs.values())]
+        row += [cell(results, lossless, "return"), f"{claims.floor(results[lossless]):.1f}"]
+        for method in methods:
+            row.append(kept_cell(results, runs[method], lossless) if method in runs else "")
+        rows.append(row)
+    return table(["World", "p", "Seeds", "MADDPG, no loss", "Floor", *(f"`{method}`" for method in methods)], rows)
+
+
+def retired_table(results: Results) -> str:
+    """With its introduction, since both are left out if there are no such runs."""
+    rows = []
+    for run, loss in RETIRED.items():
+        world = run.split("_")[0]
         lossless = f"{world}_maddpg"
         if run in results and lossless in results:
             row = [
@@ -71,23 +103,26 @@ def heavy_loss_table(results: Results) -> str:
                 cell(results, run, claims.main_metric(world)),
                 cell(results, lossless, claims.main_metric(world)),
                 f"{claims.floor(results[lossless]):.1f}",
-                plus_minus(claims.kept(results[run], results[lossless]), ".0%"),
+                kept_cell(results, run, lossless),
             ]
             rows.append(row)
-    return table(["World", "Seeds", "`residual`", "MADDPG, no loss", "Floor", "Kept"], rows)
+    if not rows:
+        return ""
+    introduction = "`residual` also met bursts of loss and larger teams, with an update every 100 steps."
+    return introduction + "\n\n" + table(["World", "Seeds", "`residual`", "MADDPG, no loss", "Floor", "Kept"], rows)
 
 
 def sweep_table(results: Results) -> str:
     sweep = claims.sweep(results)
     rates = sorted(set().union(*sweep.values()))
     rows = []
-    for method in claims.SWEEP:
+    for method in claims.METHODS:
         for schedule, words in claims.SCHEDULES.items():
             if (method, schedule) in sweep:
                 kept = sweep[method, schedule]
                 cells = [plus_minus(kept[p], ".0%") if p in kept else "" for p in rates]
                 rows.append([f"`{method}`", words, *cells])
-    return table(["Method", "Updates", *(f"p = {p}" for p in rates)], rows)
+    return table(["Method", "Schedule of updates", *(f"p = {p}" for p in rates)], rows)
 
 
 def imputation_table(results: Results) -> str:
@@ -162,6 +197,18 @@ def task_table(results: Results) -> str:
 # The page
 
 
+def settings_note(results: Results) -> str:
+    """One line that says which of our IA-MARL runs were made before recipes, if any were. Heavy loss has no such runs."""
+    runs = [run for run in results if run.startswith(("pairs", "tag")) and "_heavy_" not in run and is_listed(run)]
+    newer = sorted(run for run in runs if curves.HAS_RECIPE in results[run].final)
+    if len(newer) == len(runs):
+        return ""
+    note = f"**These runs were made with earlier settings:** {EARLIER_SETTINGS}."
+    if newer:
+        note += f" **Settings are mixed here,** since these runs have a recipe: {', '.join(f'`{run}`' for run in newer)}."
+    return note + " `bash run_all.sh` now uses the default recipe."
+
+
 def page(results: Results, drawn: list[str], smoke: bool) -> str:
     """The text of results.md. `drawn` names the figures that exist."""
 
@@ -200,7 +247,8 @@ ignores that, so it errs towards *undecided*.
 
 ### Heavy loss
 
-`--imputer residual --update-every 100`, with no pre-training. *No mask* adds `--update-rule all`.
+Each method's column gives the share of the gain that it keeps under the default recipe. No imputer is pre-trained.
+`drop` has none, and learns from complete steps alone. `bash run_all.sh --only heavy_loss` makes these runs.
 
 {heavy_loss_table(results)}
 
@@ -208,8 +256,9 @@ ignores that, so it errs towards *undecided*.
 
 ### Where each method breaks
 
+{settings_note(results)}
+
 This is the share of the gain that each method keeps with one speaker-listener pair, over {seeds(results, *swept)} seeds.
-`drop` has no imputer, and learns from complete steps alone.
 
 {sweep_table(results)}
 
@@ -219,6 +268,8 @@ The next table gives the root-mean-square error of the imputed observations. It 
 end of the runs that update every 100 steps.
 
 {imputation_table(results)}
+
+{retired_table(results)}
 
 ### Navigation under loss
 
@@ -267,6 +318,8 @@ reward / completion time / collisions / success, each a mean over {seeds(results
 
 ## IA-MARL
 
+{settings_note(results)}
+
 A name says how a run was made. `gain_p0.2_pre10000` imputes with GAIN at p = 0.2, after 10,000 episodes of
 pre-training; without `pre` there are 4,000. `nomask` is the paper's simple-IA-MARL, which learns from every step. On
 the paper's schedule it therefore updates more often. `maddpg` and `ddpg` lose nothing. In tag the score is the predators'.
@@ -281,7 +334,10 @@ for 1,000 episodes of one seed.
 """
     yours = sorted(name for name in drawn if name.startswith("yours"))
     if yours:
-        text += f"\n## Your runs\n\n{show(*yours)}"
+        text += "\n## Your runs\n\n"
+        if settings_note(results):
+            text += "Our IA-MARL curves here have [earlier settings](#ia-marl) than today's defaults.\n\n"
+        text += show(*yours)
     return re.sub(r"\n{3,}", "\n\n", text).rstrip() + "\n"  # whatever was left out has left empty lines
 
 
@@ -321,6 +377,7 @@ def write(inputs: Iterable[str | Path], out: Path, pdf: bool = False) -> None:
 
     drawn = figures.draw_all(results, yours)
     text = page(results, list(drawn), smoke)
+    fix = "Free some space, or choose another --out."
     try:
         (out / "figures").mkdir(parents=True, exist_ok=True)
         for name, figure in drawn.items():
@@ -329,16 +386,11 @@ def write(inputs: Iterable[str | Path], out: Path, pdf: bool = False) -> None:
             figure.savefig(out / "figures" / f"{name}.png", dpi=90)
             if pdf:
                 figure.savefig(out / "figures" / f"{name}.pdf", dpi=90)
-        replace(out / "curves.csv", curves.as_table(results))
-        replace(out / "results.md", text)
-    except (OSError, UserError) as error:
-        # runlog's own message advises --resume, which only a training script has.
-        reason = error.__cause__ or error
-        raise UserError(f"Could not write to {out}: {reason}. Free some space, or choose another --out.") from error
+    except OSError as error:
+        raise UserError(f"Could not write the figures in {out}: {error}. {fix}") from error
+    # A failed write leaves the old table whole. It may have been an input, and the only copy of its runs.
+    with runlog.replacing(out / "curves.csv", fix=fix) as file:
+        file.write(curves.as_table(results))
+    with runlog.replacing(out / "results.md", fix=fix) as file:
+        file.write(text)
     print(f"Wrote {out / 'results.md'}, {out / 'curves.csv'} and {len(drawn)} figures in {out / 'figures'}")
-
-
-def replace(path: Path, text: str) -> None:
-    """A failed write leaves the old file whole. A curves.csv may have been an input, and the only copy of its runs."""
-    with runlog.replacing(path, "wb") as file:
-        file.write(text.encode("utf-8"))

@@ -92,11 +92,18 @@ def test_a_name_stands_for_its_flags(listing):
     assert [by_name[path.split("/")[0]].settings().critic for path in tag.against] == ["central", "local"]
     swept = by_name["pairs1_residual_p0.4_every100"].settings()
     assert (swept.imputer, swept.update_every) == ("residual", 100)
+    heavy = by_name["pairs3_heavy_drop_p0.5"].settings()
+    assert (heavy.num_pairs, heavy.update_rule, heavy.p_missing, heavy.total_timesteps) == (3, "drop", 0.5, 600_000)
+    pretraining = [
+        by_name[f"pairs1_{x}"].settings().pretrain_episodes for x in ("gain_p0.4", "gain_p0.4_pre0", "heavy_gain_p0.4")
+    ]
+    assert pretraining == [4000, 0, None]
+    assert all("--total-timesteps" in job.flags for job in by_name.values() if job.script == "ia_marl")
     team = by_name["target10_informarl"].settings()
     assert (team.env_id, team.num_agents, team.num_seeds) == ("target", 10, 5)
 
 
-def test_a_failure_stops_nothing_and_a_second_call_skips_or_refuses(listing, carry_out, tmp_path):
+def test_a_failure_stops_nothing_and_a_second_call_skips_or_refuses(listing, carry_out, tmp_path, monkeypatch):
     root = tmp_path / "my results $HOME" / "quick"
     pair, tag = "pairs1_gain_p0.1_pre10000", "tag3_gain_p0.1_pre10000"
     lines = listing("--quick", "--only", "fig7").split("\n\n")[0].splitlines()
@@ -116,6 +123,7 @@ def test_a_failure_stops_nothing_and_a_second_call_skips_or_refuses(listing, car
     assert Image.open(root / "figures" / "fig7.png").width > 500
     assert ia_marl.load_agents(str(root / "tag3_fixedprey" / "policy.pt")).args.critic == "local"
 
+    monkeypatch.setattr(figures, "draw_all", lambda results, yours: {})  # once is enough
     blocker.unlink()
     settings_file = root / tag / "args.json"
     settings = settings_file.read_text()
@@ -137,7 +145,7 @@ def test_a_failure_stops_nothing_and_a_second_call_skips_or_refuses(listing, car
 
 
 def test_a_stopped_list_saves_its_runs_and_starts_no_others(carry_out, tmp_path):
-    command = "informarl.py --num-envs 8 --eval-every 200 --eval-episodes 5 --total-timesteps"
+    command = "ia_marl.py --eval-every 500 --eval-episodes 5 --total-timesteps"
     log = tmp_path / "logs" / "longest.log"
     ended = threading.Event()
 
@@ -228,6 +236,21 @@ def test_matching_is_within_a_tenth_of_the_lossless_gain(ours, verdicts):
     assert [claim.verdict for claim in claims.ia_marl_claims(results) if claim.verdict != "not run"] == verdicts
 
 
+def test_heavy_loss_sets_each_method_against_the_lossless_run_of_its_own_world():
+    scores = {"pairs1_heavy_maddpg": -6, "pairs1_heavy_residual_p0.8": -7, "pairs1_heavy_drop_p0.8": -11}
+    scores |= {"pairs2_heavy_maddpg": -8, "pairs2_heavy_residual_p0.7": -10, "pairs3_heavy_drop_p0.5": -9}
+    results = {}
+    for run, score in scores.items():
+        final = {"return": np.array([score]), "listener_ignoring_messages": np.array([-16])}
+        results[run] = curves.Result(run[:6], final, {"return": np.ones((1, 2)), "global_step": np.ones((1, 2))})
+    assert report.heavy_loss_table(results).splitlines()[::3] == [
+        "| World | p | Seeds | MADDPG, no loss | Floor | `residual` | `drop` |",
+        "| Speaker-listener, 2 pairs | 0.7 | 1 | -8.0 | -16.0 | 75% |  |",
+    ]
+    assert "| 0.8 | 1 | -6.0 | -16.0 | 90% | 50% |" in report.heavy_loss_table(results)
+    assert [len(axes.lines) for axes in figures.draw_all(results, [])["heavy_loss"].axes] == [4, 3]  # with the floor
+
+
 def test_fig7_compares_the_two_halves_of_the_time_and_their_growth():
     times = {"pairs1": [[1], [1], [2], [1]], "tag4": [[2], [6], [5], [1]]}
     results = {f"{w}_gain_p0.1_pre10000": curves.Result(w, dict(zip(TIMES, x, strict=True)), {}) for w, x in times.items()}
@@ -271,6 +294,20 @@ def test_your_run_is_drawn_beside_ours_and_the_docs_are_what_the_table_gives(min
     labels = [text.get_text() for text in yours.axes[0].get_legend().get_texts()]
     assert labels[0] == "MADDPG (10)" and any("method (3)" in label for label in labels)
     assert PUBLISHED.stat().st_size < 2e6
+
+
+def test_the_page_says_which_runs_were_made_before_recipes(mine, tmp_path):
+    folder = shutil.copytree(mine, tmp_path / "old")
+    settings = json.loads((folder / "args.json").read_text())
+    del settings["recipe"], settings["starts"]
+    (folder / "args.json").write_text(json.dumps(settings | {"format_version": 1}))
+    old, new = curves.read_folder(folder), curves.read_folder(mine)
+    ia_marl.train(ia_marl.Args(run_dir=str(folder), resume=True, recipe="tuned"))  # this rewrites it in today's format
+    assert curves.HAS_RECIPE not in curves.read_folder(folder).final
+    assert report.settings_note({"pairs1_maddpg": new, "yours": old}) == ""
+    note = report.settings_note({"pairs1_maddpg": old, "pairs1_heavy_maddpg": new})
+    assert "earlier settings" in note and "mixed" not in note
+    assert "have a recipe: `pairs1_ddpg`." in report.settings_note({"pairs1_maddpg": old, "pairs1_ddpg": new})
 
 
 def test_a_full_disk_leaves_the_table_that_was_also_the_input(mine, tmp_path, monkeypatch):
