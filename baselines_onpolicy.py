@@ -1,26 +1,48 @@
 """The on-policy baselines of InforMARL (docs/baselines.md). RMAPPO is informarl.py --information global --gru.
 
-    gpg   graph convolutions between agents, trained by REINFORCE (Khan et al., 2019)              GPG, Reinforce
+    gpg   graph convolutions between agents, trained by REINFORCE (Khan et al., 2019)                GPG, Reinforce
     emp   attention over all entities, then over all agents, trained by PPO (Agarwal et al., 2019)   EMP
 
-Shapes: T steps, E episodes, N agents, K entities, C channels.
+A baseline is a network and a loss. Sensing, rollouts, evaluation, the loop and the run folder are informarl.py's own,
+so no method can gain or lose by them. baselines_offpolicy.py borrows the first two sections of this file.
+
+Shapes: T steps, E episodes, N agents, K entities, A actions, C channels.
 """
 
-from dataclasses import dataclass
-from functools import partial
-from typing import Annotated, Any, Literal
+import dataclasses
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
+import tyro
 from torch import Tensor, nn
 
-import baselines_shared as shared
 import envs
 import informarl
 import runlog
-from sensing import View
+from informarl import Received
+from sensing import View, World
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Flags. Each method has InforMARL's, with defaults of its own, and without those that it has no use for.
+
+# --recipe sets the problem that a baseline is given. How it learns stays its own affair.
+FROM_RECIPE = "recipe features reward collision_weight centring time_limit_ends gamma total_timesteps max_neighbours".split()
+NEVER_USED = ["information", "neighbourhood_size", "num_layers", "num_heads", "graph_width", "cuda_graphs"]
+RANGE_FLAGS = ["radius", "max_neighbours"]
+PPO_FLAGS = ["update_epochs", "num_minibatches", "gae_lambda", "clip_coef", "clip_vloss"]
+LOSS_FLAGS = [field.name for field in dataclasses.fields(envs.LossArgs)] + ["imputer"]
 
 
-@dataclass
+Flags = TypeVar("Flags", bound=informarl.Args)
+
+
+class Method(NamedTuple):
+    defaults: dict[str, object]
+    unused: list[str]
+
+
+@dataclasses.dataclass
 class Args(informarl.Args):
     """Train GPG or EMP on InforMARL's tasks, with its features, training reward and evaluation."""
 
@@ -30,62 +52,146 @@ class Args(informarl.Args):
     """keep the links of an episode's first step, in place of linking anew on each"""
 
 
-METHODS: dict[str, tuple[dict[str, Any], str]] = {  # each one's defaults, and the flags that it has no use for
-    "gpg": (
-        {"num_envs": 8, "num_minibatches": 1},
-        f"{shared.PPO_FLAGS} gru layer_norm time_limit_ends",
+METHODS = {
+    "gpg": Method(
+        defaults={"num_envs": 8, "num_minibatches": 1},
+        unused=[*PPO_FLAGS, *LOSS_FLAGS, "gru", "layer_norm", "time_limit_ends"],
     ),
-    "emp": ({"information": "global", "update_epochs": 2}, "static_graph"),
+    "emp": Method(
+        defaults={"information": "global", "update_epochs": 2},
+        unused=[*RANGE_FLAGS, *LOSS_FLAGS, "static_graph"],
+    ),
 }
 
 
-def flags(algo: str, recipe: str = "tuned") -> Any:
+def flags(algo: str, recipe: str = "tuned") -> type[Args]:
     """The class of a method's settings: `train(flags("emp")(num_agents=7))`."""
-    defaults, unused = METHODS[algo]
-    return shared.schema(Args, recipe, defaults | {"algo": algo}, f"{unused} {shared.LOSS_FLAGS}")
+    return method_flags(Args, algo, recipe, METHODS[algo])
+
+
+def method_flags(base: type[Flags], algo: str, recipe: str, method: Method) -> type[Flags]:
+    """The dataclass `base` with one method's defaults. The flags that it has no use for are hidden from the parser."""
+    defaults = {name: getattr(informarl.RECIPES[recipe], name) for name in FROM_RECIPE}
+    defaults |= {"algo": algo, "imputer": "none"}
+    defaults |= method.defaults
+    hidden = NEVER_USED + method.unused
+
+    fields = []
+    for field in dataclasses.fields(base):
+        kind: object = field.type
+        if field.name in hidden:
+            kind = Annotated[field.type, tyro.conf.Suppress]
+        fields.append((field.name, kind, defaults.get(field.name, field.default)))
+    return dataclasses.make_dataclass("Args", fields, bases=(base,), namespace={"__doc__": base.__doc__, "hidden": hidden})
+
+
+def check_method(args: informarl.Args, algo: str) -> None:
+    """A call from Python could set a hidden flag, or name one method and carry another's defaults."""
+    hidden = getattr(args, "hidden", None)
+    if hidden is None or runlog.given(args, "algo"):
+        raise runlog.UserError(f"For this method's defaults, build its settings with flags({algo!r})(...).")
+    for name in hidden:
+        if runlog.given(args, name):
+            raise runlog.UserError(f"{algo} has no {runlog.flag(name)}. Leave it out.")
+
+
+def peek_method(methods: dict[str, Method]) -> tuple[str, str]:
+    """--algo and --recipe are read first, as they set the other flags' defaults. The parser names a misspelt one."""
+    algo = runlog.peek("algo")
+    if algo not in methods:
+        algo = next(iter(methods))
+    recipe = runlog.peek("recipe")
+    if recipe not in informarl.RECIPES:
+        recipe = "tuned"
+    return algo, recipe
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Inputs, and messages between agents
+
+
+def input_width(args: informarl.Args, example: View) -> int:
+    """Of an agent's input when it senses --max-neighbours entities."""
+    return example.own.shape[-1] + args.max_neighbours * example.nodes.shape[-1]
+
+
+def padded(view: View, width: int) -> Annotated[Tensor, "T E N width"]:
+    """All that an InforMARL agent senses, laid end to end. The zeros let one network serve worlds of any size."""
+    inputs = view.flat()
+    missing = width - inputs.shape[-1]
+    return F.pad(inputs, (0, missing)) if missing > 0 else inputs
+
+
+def links(view: View) -> Annotated[Tensor, "T E N N"]:
+    """Entry (i, j) is true if agent i senses agent j. These are the edges between agents of InforMARL's own graph."""
+    N = view.own.shape[-2]
+    from_agent_j = view.sender == torch.arange(N)  # (K, T, E, N, N)
+    return (from_agent_j & view.sensed).any(0)
+
+
+def listen(layer: nn.Module, h: Annotated[Tensor, "T E N C"], heard: Annotated[Tensor, "T E N N"]) -> Tensor:
+    """One round of attention between agents: h_i <- ReLU(W1 h_i + sum_j alpha_ij W2 h_j), over the j that i hears."""
+    senders = h.movedim(2, 0).unsqueeze(3).expand(-1, *h.shape)  # every receiver is offered every sender
+    senders = senders.flatten(1, 3)  # (N, M, C), where M = T * E * N
+    receivers = h.flatten(0, 2)  # (M, C)
+    mask = heard.movedim(3, 0).flatten(1)[..., None]  # (N, M, 1)
+    no_distance = torch.zeros(mask.shape)
+    return layer(receivers, senders, no_distance, mask).relu_().view(h.shape)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# GPG
 
 
 class GPG(nn.Module):
-    """Two graph filters, h_i <- tanh(W0 h_i + W1 sum_j h_j + b), and five logits.
+    """Two graph filters, h_i <- tanh(W0 h_i + W1 sum_j h_j + b), and a logit for each action.
 
     W0 is the self-link. Without it an agent would hear of its own goal only as an echo from a neighbour.
     """
 
-    def __init__(self, args: Args, example: View) -> None:
+    def __init__(self, args: Args, world: World) -> None:
         super().__init__()
-        self.args, self.width = args, shared.width(args, example)
+        self.static_graph = args.static_graph
+        self.width = input_width(args, world.observe())
         sizes = self.width, args.hidden_size
-        self.own = nn.ModuleList(nn.Linear(size, args.hidden_size) for size in sizes)
-        self.others = nn.ModuleList(nn.Linear(size, args.hidden_size, bias=False) for size in sizes)
-        self.head = nn.Linear(args.hidden_size, len(envs.MOVES))
+        self.own = nn.ModuleList(nn.Linear(size, args.hidden_size) for size in sizes)  # W0 and b
+        self.others = nn.ModuleList(nn.Linear(size, args.hidden_size, bias=False) for size in sizes)  # W1
+        self.head = nn.Linear(args.hidden_size, world.num_actions)
         for layer in *self.others, self.head:  # it starts with a uniform policy, and deaf to what it cannot yet interpret
             nn.init.orthogonal_(layer.get_parameter("weight"), 0.01)
 
-    def forward(self, view: View, memory: Tensor | None = None) -> tuple[Annotated[Tensor, "T E N 5"], Tensor | None]:
+    def forward(self, view: View, memory: Tensor | None = None) -> tuple[Annotated[Tensor, "T E N A"], Tensor | None]:
         """All that it remembers is the static graph."""
-        linked = shared.links(view)
+        linked = links(view)
         linked = (linked | linked.mT).float()  # (T, E, N, N), in both directions
-        if self.args.static_graph:
-            linked = memory = linked[:1] if memory is None else memory
-        h = shared.padded(view, self.width)
+        if self.static_graph:
+            if memory is None:
+                memory = linked[:1]
+            linked = memory
+
+        h = padded(view, self.width)
         for own, others in zip(self.own, self.others, strict=True):
             h = (own(h) + linked @ others(h)).tanh()
         return self.head(h), memory
 
 
-def reinforce_loss(actor: Any, sent: informarl.Rollout) -> tuple[Tensor, Tensor]:
+def reinforce_loss(args: informarl.Args, actor: nn.Module, received: Received) -> tuple[Tensor, Tensor]:
     """-log pi(a_t) G_t, less the entropy bonus. Also returns the entropy."""
-    args, (view, actions, rewards) = actor.args, sent
+    rewards = received.rewards
     if args.reward == "team":
         rewards = rewards.sum(2, keepdim=True)
-    no_critic = torch.zeros(len(rewards) + 1, 1, 1, 1)  # with V = 0 and lambda = 1, an advantage is the return G_t
-    returns = informarl.gae(rewards, no_critic, torch.ones_like(rewards), args.gamma, 1.0)
+
+    # With V = 0 and lambda = 1, an advantage is the return G_t.
+    no_critic = torch.zeros(len(rewards) + 1, 1, 1, 1)
+    returns = informarl.gae(rewards, no_critic, torch.ones_like(rewards), args.gamma, lam=1.0)
     # The baseline is the mean over episodes at the same step: G_t shrinks as time runs out, whatever the agent does.
     returns = returns - returns.mean((1, 2), keepdim=True)
-    log_probs = informarl.log_policy(actor, View(*(x[..., :-1, :, :, :] for x in view)))
-    entropy = -(log_probs.exp() * log_probs).sum(0).mean()
-    gain = (log_probs.gather(0, actions[None])[0] * returns / (returns.std() + 1e-5)).mean()
-    return -gain - args.ent_coef * entropy, entropy
+
+    log_probs = informarl.log_policy(actor, received.view.without_last_step())
+    entropy = informarl.entropy_of(log_probs).mean()
+    taken = informarl.of_actions(log_probs, received.actions)
+    objective = (taken * returns / (returns.std() + 1e-5)).mean()
+    return -objective - args.ent_coef * entropy, entropy
 
 
 class Reinforce(informarl.Learner):
@@ -93,11 +199,20 @@ class Reinforce(informarl.Learner):
 
     logged = "losses/policy_loss", "losses/entropy"
 
-    def learn(self, sent: informarl.Rollout) -> None:
-        loss, entropy = reinforce_loss(self.actor, sent)
+    @staticmethod
+    def make_network(args: Args, world: World, critic: bool) -> nn.Module:
+        return nn.Identity() if critic else GPG(args, world)
+
+    def learn(self, received: Received) -> None:
+        loss, entropy = reinforce_loss(self.args, self.actor, received)
         self.descend(loss)
-        self.moments.learn(sent.rewards.reshape(1, -1, 1))  # the loop reads from this that there was data
-        self.stats[:2] = torch.stack([loss, entropy]).detach()
+        self.moments.learn(received.rewards.reshape(1, -1, 1))  # the loop reads from this that there was data
+        self.record("losses/policy_loss", loss)
+        self.record("losses/entropy", entropy)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# EMP
 
 
 class EMP(nn.Module):
@@ -105,32 +220,52 @@ class EMP(nn.Module):
 
     def __init__(self, args: Args, own_size: int, node_size: int) -> None:
         super().__init__()
-        self.own, self.entity = nn.Linear(own_size, args.hidden_size), nn.Linear(node_size, args.hidden_size)
-        self.look, self.talk = informarl.Attention(args.hidden_size, 1), informarl.Attention(args.hidden_size, 1)
+        self.own = nn.Linear(own_size, args.hidden_size)
+        self.entity = nn.Linear(node_size, args.hidden_size)
+        self.look = informarl.FoldedAttention(args.hidden_size, heads=1)
+        self.talk = informarl.FoldedAttention(args.hidden_size, heads=1)
 
     def forward(self, view: View) -> Annotated[Tensor, "T E N C"]:
-        nodes, distance, sensed, _ = (x.flatten(1, -2) for x in view[1:])  # (K, T * E * N, ...)
-        h = self.look(self.own(view.own.flatten(0, -2)).relu(), self.entity(nodes).relu(), distance, sensed).relu_()
-        h = h.view(-1, *view.own.shape[-3:-1], h.shape[-1])
-        others = ~torch.eye(h.shape[2], dtype=torch.bool).expand(*h.shape[:3], -1)
+        *leading, E, N, _ = view.own.shape
+        agents = self.own(view.own.flatten(0, -2)).relu()  # (M, C), where M = T * E * N
+        entities = self.entity(view.nodes.flatten(1, -2)).relu()  # (K, M, C)
+        h = self.look(agents, entities, view.distance.flatten(1, -2), view.sensed.flatten(1, -2)).relu_()
+
+        h = h.view(-1, E, N, h.shape[-1])
+        others = ~torch.eye(N, dtype=torch.bool).expand(len(h), E, N, N)
         for _ in range(3):
-            h = shared.listen(self.talk, h, others)
-        return h.view(*view.own.shape[:-1], -1)
+            h = listen(self.talk, h, others)
+        return h.view(*leading, E, N, -1)
 
 
-def network(args: Args, example: View, critic: bool) -> nn.Module:
-    if args.algo == "emp":
-        return informarl.Network(args, example, critic, EMP)
-    return nn.Identity() if critic else GPG(args, example)
+class EMPLearner(informarl.Learner):
+    """InforMARL's PPO, with EMP in place of its graph."""
+
+    @staticmethod
+    def make_network(args: Args, world: World, critic: bool) -> nn.Module:
+        return informarl.Network(args, world, critic, graph=EMP)
 
 
+LEARNERS: dict[str, type[informarl.Learner]] = {"gpg": Reinforce, "emp": EMPLearner}
+
+
+@runlog.entry_point
 def train(args: Args) -> dict[str, Any]:
-    shared.check(args)
+    check_method(args, args.algo)
     if args.algo == "gpg":
         runlog.require(args, "num_envs", "2 or more, as each episode is judged against the others", lambda x: x > 1)
-    learner = Reinforce if args.algo == "gpg" else informarl.Learner
-    return informarl.train(args, partial(learner, network=network), "baselines_onpolicy")
+    return informarl.training_loop(args, LEARNERS[args.algo], "baselines_onpolicy")
+
+
+def load_actors(saved: dict[str, Any], run_dir: str) -> tuple[informarl.Args, list[nn.Module]]:
+    algo = saved["args"]["algo"]
+    return informarl.load_actors(saved, run_dir, flags(algo, saved["args"]["recipe"]), LEARNERS[algo])
+
+
+def main() -> None:
+    algo, recipe = peek_method(METHODS)
+    runlog.cli(train, flags(algo, recipe))
 
 
 if __name__ == "__main__":
-    shared.cli(train, flags, list(METHODS))
+    main()

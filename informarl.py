@@ -1,19 +1,33 @@
-"""InforMARL: agents navigate with local sensing only, and one policy serves any number of them.
+"""InforMARL (Nayak et al., 2023): agents navigate with local sensing only, and one policy serves any number of them.
 
-    sense (sensing.py) -> graph attention -> actor:   own observation + own node  -> move
-                       -> graph attention -> critic:  the mean of all agents' nodes -> value      trained by MAPPO
+    sense (sensing.py) -> graph attention -> actor:   own observation + own node    -> move
+                       -> graph attention -> critic:  the mean of all agents' nodes -> value
 
-    x'_i = W1 x_i + sum_j alpha_ij W2 x_j                                  Attention
-    alpha_ij = softmax_j((W3 x_i) . (W4 x_j + W5 e_ij) / sqrt(c))          e_ij is the distance from i to j
+The slides' two equations, where e_ij is the distance from agent i to its neighbour j:
 
-Shapes: T steps, E episodes, N agents, K neighbours, H heads, C channels. All agents share one actor and one critic.
-There are two recipes on this one architecture: Args is `tuned`, and PaperArgs lists all that `paper` sets otherwise.
+    x'_i     = W1 x_i + sum_j alpha_ij W2 x_j                            Attention
+    alpha_ij = softmax_j((W3 x_i) . (W4 x_j + W5 e_ij) / sqrt(c))
+
+All agents share one actor and one critic, which are trained by PPO (Schulman et al., 2017), as in MAPPO:
+
+    Eq. 7    L_CLIP  = mean of min(rho_t A_t, clip(rho_t, 1 - eps, 1 + eps) A_t)     actor_loss
+    Eq. 9    L_CLIP, less the value's error, plus an entropy bonus                   Learner.learn, critic_loss
+    Eq. 11   A_t     = delta_t + (gamma lambda) delta_{t+1} + ...                    gae
+    Eq. 12   delta_t = r_t + gamma V(s_{t+1}) - V(s_t)                               gae
+    Alg. 1   play, estimate advantages, descend for a few epochs                     training_loop
+
+In reading order: flags, networks, data, losses, the learner, scoring, the loop.
+Shapes: T steps, E episodes, N agents, K neighbours, A actions, H heads, C channels.
 """
 
+import copy
+import dataclasses
 import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,46 +37,28 @@ import envs
 import runlog
 import sensing
 import stacked
-from sensing import View
+from sensing import View, World
 
-UNLIKELY = math.log(0.005)  # a log-probability; see Learner.prepare
+if TYPE_CHECKING:
+    from gain import Imputer
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Flags
 
 
 @dataclass
-class Args(runlog.RunArgs):
+class Args(envs.LossArgs, sensing.WorldArgs, runlog.RunArgs):
     """Train InforMARL: graph attention over what each agent senses, feeding PPO with shared weights."""
 
-    env_id: Literal["target", "coverage", "formation", "line"] = "target"
-    """the task"""
-    num_agents: int = 3
-    """agents in training; play.py tests any other number"""
-    num_obstacles: int = 3
-    """obstacles in each episode"""
-    random_obstacles: bool = False
-    """draw each episode's number of obstacles from 0 to --num-obstacles"""
-    arena_size: float = 1.0
-    """agents start within this distance of the centre along each axis"""
-    radius: float = 1.0
-    """how far an agent senses"""
-    information: Literal["graph", "global", "local", "neighbourhood"] = "graph"
-    """the graph, or a control without one that reads every entity (with --gru, RMAPPO), none, or the nearest few"""
-    neighbourhood_size: int = 3
-    """how many entities --information neighbourhood reads"""
     recipe: Literal["tuned", "paper"] = "tuned"
-    """sets the defaults of the flags below; --recipe paper --help shows the paper's"""
-
-    features: Literal["tuned", "paper"] = "tuned"
-    """how readings become inputs (sensing.py)"""
+    """sets the other flags' defaults; --recipe paper --help shows the paper's"""
     reward: Literal["own", "team"] = "own"
     """train each agent on its own term of the reward, or on the sum; scores are always the official ones"""
-    collision_weight: float = 10.0
-    """the cost of a collision in training; it is scored at 5"""
-    centring: float = 5.0
-    """in Formation, a further bonus in training: this much at a place's centre, falling to 0 at its rim"""
     time_limit_ends: bool = False
-    """treat step 25 as a terminal state, in place of bootstrapping from the critic"""
-    max_neighbours: int = 5
-    """an agent attends to at most this many of the entities within its radius, nearest first"""
+    """treat an episode's last step as a terminal state, in place of bootstrapping from the critic"""
+    imputer: Literal["auto", "none", "gain", "random", "token", "mean", "interpolate", "residual"] = "auto"
+    """what fills lost records; with none, advantages stop at each; auto is residual under the team reward, else none"""
+
     num_layers: int = 1
     """rounds of attention; from the second on, agents pass on what they have gathered"""
     num_heads: int = 1
@@ -99,20 +95,7 @@ class Args(runlog.RunArgs):
     ent_coef: float = 0.01
     """weight of the entropy bonus"""
     max_grad_norm: float = 10.0
-    """the actor's and the critic's gradients are each clipped to this length"""
-
-    p_missing: float = 0.0
-    """the probability that an agent's record of a step (observation, neighbourhood, action, reward) is lost"""
-    p_missing_per_agent: tuple[float, ...] = ()
-    """one probability for each agent, in place of --p-missing"""
-    burst_length: float | None = None
-    """lose records in bursts of this mean length (default: independently)"""
-    lose: Literal["record", "observation", "action", "reward"] = "record"
-    """the part of a record that gets lost"""
-    imputer: Literal["auto", "none", "gain", "random", "token", "mean", "interpolate", "residual"] = "auto"
-    """what fills the holes; with none, advantages stop at each; auto is residual under the team reward, else none"""
-    update_rule: Literal["masked", "all", "drop"] = "masked"
-    """learn from steps where the agent's own data arrived, from all, or from those where everyone's did"""
+    """each network's gradient is clipped to this length"""
 
     eval_every: int = 25_000
     """steps between rows of the log, each with an evaluation on a fifth of --eval-episodes"""
@@ -120,9 +103,14 @@ class Args(runlog.RunArgs):
     """fresh episodes per seed in the final evaluation"""
 
     def __post_init__(self) -> None:
-        if self.imputer == "auto":  # an agent's own term survives masking, but one lost term spoils the team's sum
-            lossy = self.p_missing > 0 or any(self.p_missing_per_agent)
-            self.imputer = "residual" if lossy and self.reward == "team" and self.update_rule != "drop" else "none"
+        if not self.resume:  # a resumed run first gets its stored flags
+            self.choose_imputer()
+
+    def choose_imputer(self) -> None:
+        if self.imputer == "auto":
+            # An agent's own term survives masking, but one lost term spoils the team's sum.
+            needed = self.lossy and self.reward == "team" and self.update_rule != "drop"
+            self.imputer = "residual" if needed else "none"
 
 
 @dataclass
@@ -152,146 +140,322 @@ class PaperArgs(Args):
     clip_vloss: bool = True
 
 
-RECIPES = {"tuned": Args, "paper": PaperArgs}
+RECIPES: dict[str, type[Args]] = {"tuned": Args, "paper": PaperArgs}
 
 
-def make_env(args: Args, batch: int) -> envs.Navigation:
-    return envs.Navigation(batch, args.env_id, args.num_agents, args.num_obstacles, args.random_obstacles, args.arena_size)
+def make_world(args: Args, batch: int) -> World:
+    """All that this file knows of the task is in sensing.World. Return another here to train on another."""
+    return sensing.NavigationWorld(args, batch)
 
 
-def stages(args: Args, inputs: int, width: int) -> list[nn.Module]:
-    """Two rounds of Linear and ReLU, each with a LayerNorm if asked for."""
-    layers: list[nn.Module] = []
-    for size in inputs, width:
-        layers += [nn.Linear(size, width), nn.ReLU(inplace=True), nn.LayerNorm(width) if args.layer_norm else nn.Identity()]
-    return layers
+def example_world(args: Args) -> World:
+    """One episode at its first step, from which the networks read their sizes."""
+    world = make_world(args, 1)
+    world.draw()
+    world.reset()
+    return world
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Networks
 
 
 class Attention(nn.Module):
-    """The slides' layer, computed at the agents alone: no other node receives anything."""
+    """The slides' layer, term by term. It is computed at the agents alone: no other node receives anything.
+
+    M counts every agent at every step of every episode. Each head has a W2 to W5 of its own, and the heads are averaged.
+    """
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.w1, self.w3 = nn.Linear(width, width), nn.Linear(width, heads * width)
+        self.w1 = nn.Linear(width, width)
+        self.w3 = nn.Linear(width, heads * width)
         self.w2 = nn.Linear(heads * width, width, bias=False)  # the heads' W2, side by side
-        self.w4, self.w5 = nn.Linear(width, heads * width, bias=False), nn.Linear(1, heads * width, bias=False)
+        self.w4 = nn.Linear(width, heads * width, bias=False)
+        self.w5 = nn.Linear(1, heads * width, bias=False)
 
-    def forward(self, x_i: Annotated[Tensor, "M C"], x_j: Annotated[Tensor, "K M C"], e: Tensor, sensed: Tensor) -> Tensor:
-        """M counts every agent at every step. The distances e and the mask `sensed` are (K, M, 1)."""
-        H, (M, C) = self.heads, x_i.shape
-        # q . (W4 x_j) = (W4' q) . x_j and sum alpha W2 x_j = W2 sum alpha x_j, so no matrix is applied once per edge.
-        q = self.w3(x_i).view(M, H, C).transpose(0, 1) / math.sqrt(C)  # (H, M, C)
-        pull, pull_of_e = q @ self.w4.weight.view(H, C, C), q @ self.w5.weight.view(H, C, 1)
-        scores = (pull[:, None] * x_j).sum(3, keepdim=True) + pull_of_e[:, None] * e  # (H, K, M, 1)
-        # -1e9 and not -inf: an agent that senses nothing would get a softmax of NaN, and ruin the shared weights.
-        alpha = scores.masked_fill(~sensed, -1e9).softmax(1) * sensed
-        gathered = (alpha * x_j).sum(1).transpose(0, 1).reshape(M, H * C)
+    def forward(
+        self,
+        x_i: Annotated[Tensor, "M C"],  # each agent's node
+        x_j: Annotated[Tensor, "K M C"],  # its neighbours' nodes
+        e_ij: Annotated[Tensor, "K M 1"],  # their distances
+        sensed: Annotated[Tensor, "K M 1"],  # False for a slot that holds no neighbour
+    ) -> Annotated[Tensor, "M C"]:
+        K, M, C = x_j.shape
+        H = self.heads
+
+        # alpha_ij = softmax_j((W3 x_i) . (W4 x_j + W5 e_ij) / sqrt(c)): how much agent i heeds neighbour j.
+        query = self.w3(x_i).view(M, H, C)
+        key = (self.w4(x_j) + self.w5(e_ij)).view(K, M, H, C)
+        scores = (query * key).sum(3) / math.sqrt(C)  # (K, M, H)
+        alpha = softmax_over_sensed(scores, sensed, axis=0)
+
+        # x'_i = W1 x_i + sum_j alpha_ij W2 x_j
+        w2 = self.w2.weight.view(C, H, C)  # (output, head, input)
+        messages = torch.einsum("ohi,kmi->kmho", w2, x_j)  # W2 x_j, for each head: (K, M, H, C)
+        gathered = (alpha[..., None] * messages).sum(0)  # (M, H, C)
+        return self.w1(x_i) + gathered.mean(1)
+
+
+def softmax_over_sensed(scores: Tensor, sensed: Tensor, axis: int) -> Tensor:
+    """Weights that sum to 1 over an agent's neighbours, and are all 0 if it has none."""
+    # -1e9 and not -inf: an agent that senses nothing would get a softmax of NaN, and ruin the shared weights.
+    return scores.masked_fill(~sensed, -1e9).softmax(axis) * sensed
+
+
+class FoldedAttention(Attention):
+    """The same function of the same weights, with each matrix applied once for an agent and not once for each edge.
+
+    q . (W4 x_j + W5 e_ij) = (W4' q) . x_j + (W5' q) e_ij      for the query q = W3 x_i / sqrt(c)
+    sum_j alpha_ij W2 x_j  = W2 sum_j alpha_ij x_j
+    """
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__(width, heads)
+        self.require_agreement()
+
+    def forward(self, x_i: Tensor, x_j: Tensor, e_ij: Tensor, sensed: Tensor) -> Tensor:
+        M, C = x_i.shape
+        H = self.heads
+
+        query = self.w3(x_i).view(M, H, C).transpose(0, 1) / math.sqrt(C)  # (H, M, C)
+        query_w4 = query @ self.w4.weight.view(H, C, C)  # (H, M, C)
+        query_w5 = query @ self.w5.weight.view(H, C, 1)  # (H, M, 1)
+        scores = (query_w4[:, None] * x_j).sum(3, keepdim=True) + query_w5[:, None] * e_ij  # (H, K, M, 1)
+        alpha = softmax_over_sensed(scores, sensed, axis=1)
+
+        gathered = (alpha * x_j).sum(1)  # (H, M, C)
+        gathered = gathered.transpose(0, 1).reshape(M, H * C)  # the heads side by side, so that w2 adds them up
         return self.w1(x_i) + self.w2(gathered) / H
+
+    def require_agreement(self) -> None:
+        """Training runs the folded form alone, so an edit to Attention.forward would otherwise do nothing."""
+        layer = copy.deepcopy(self).double()
+        with runlog.seeded(0):
+            nodes = torch.randn(4, 8, self.w1.in_features).double()
+            e_ij = torch.rand(3, 8, 1).double()
+        inputs = nodes[0], nodes[1:], e_ij, e_ij < 0.6
+        if not torch.allclose(Attention.forward(layer, *inputs), layer(*inputs)):
+            raise runlog.UserError(
+                "Attention and FoldedAttention no longer agree. Edit both, or edit Attention and return it from "
+                "make_aggregation."
+            )
+
+
+def make_aggregation(args: Args) -> nn.Module:
+    """One round of gathering. Any module with the inputs and output of Attention.forward will do (docs/extending.md)."""
+    return FoldedAttention(args.graph_width, args.num_heads)
+
+
+def hidden_layers(args: Args, inputs: int, width: int) -> list[nn.Module]:
+    """Two rounds of Linear and ReLU, each with a LayerNorm if asked for."""
+    layers: list[nn.Module] = []
+    for size in inputs, width:
+        layers.append(nn.Linear(size, width))
+        layers.append(nn.ReLU(inplace=True))
+        layers.append(nn.LayerNorm(width) if args.layer_norm else nn.Identity())
+    return layers
+
+
+NUM_TYPES = len(sensing.TYPES)
+TYPE_WIDTH = 2  # of the learnt embedding of an entity's type
 
 
 class Graph(nn.Module):
-    """Each agent's node after `num_layers` rounds of attention: (..., N, C)."""
+    """The slides' information aggregation: each agent's node after --num-layers rounds of attention."""
 
     def __init__(self, args: Args, own_size: int, node_size: int) -> None:
         super().__init__()
-        self.types = nn.Embedding(3, 2)
-        self.embed_own = nn.Sequential(*stages(args, own_size, args.graph_width))
-        self.first, *rest = stages(args, node_size - 3 + 2, args.graph_width)
+        self.readings = node_size - NUM_TYPES  # a neighbour's features are this many readings, then its one-hot type
+        self.types = nn.Embedding(NUM_TYPES, TYPE_WIDTH)
+        self.embed_own = nn.Sequential(*hidden_layers(args, own_size, args.graph_width))
+        first, *rest = hidden_layers(args, self.readings + TYPE_WIDTH, args.graph_width)
+        self.first = first  # these two embed a neighbour
         self.rest = nn.Sequential(*rest)
-        self.layers = nn.ModuleList(Attention(args.graph_width, args.num_heads) for _ in range(args.num_layers))
+        self.layers = nn.ModuleList(make_aggregation(args) for _ in range(args.num_layers))
 
-    def forward(self, view: View) -> Tensor:
-        # A neighbour's type is one-hot, so looking up its embedding folds into the first matrix.
-        first = self.first.get_parameter("weight")
-        weight = torch.cat([first[:, :-2], first[:, -2:] @ self.types.weight.T], 1)
-        nodes, e, sensed, sender = (x.flatten(1, -2) for x in view[1:])  # (K, M, ...)
-        seen = self.rest(F.linear(nodes.flatten(0, 1), weight, self.first.get_parameter("bias")))
-        seen = seen.unflatten(0, nodes.shape[:2])  # (K, M, C)
-        x = self.layers[0](self.embed_own(view.own.flatten(0, -2)), seen, e, sensed).relu_()
-        for layer in self.layers[1:]:  # a neighbour that is an agent now adds its own node; a goal or obstacle has none
-            N, from_agent = view.own.shape[-2], nodes[..., -3:-2]
-            rows = torch.arange(len(x)) // N * N + sender[..., 0].clamp(max=N - 1)  # (K, M): the sender's row of x
-            x = layer(x, seen.addcmul(x.index_select(0, rows.flatten()).view_as(seen), from_agent), e, sensed).relu_()
-        return x.unflatten(0, view.own.shape[:-1])
+    def embed_neighbours(self, nodes: Annotated[Tensor, "K M F"]) -> Annotated[Tensor, "K M C"]:
+        """x_j = MLP([readings, embedding of the type])."""
+        # Looking up an embedding is a product with the one-hot type, so it folds into the first matrix.
+        weight = self.first.get_parameter("weight")
+        for_readings = weight[:, : self.readings]
+        for_type = weight[:, self.readings :] @ self.types.weight.T
+        folded = torch.cat([for_readings, for_type], 1)
+        x_j = F.linear(nodes.flatten(0, 1), folded, self.first.get_parameter("bias"))
+        return self.rest(x_j).unflatten(0, nodes.shape[:2])
+
+    def forward(self, view: View) -> Annotated[Tensor, "T E N C"]:
+        # Steps, episodes and agents become one axis, M.
+        own = view.own.flatten(0, -2)  # (M, O)
+        nodes = view.nodes.flatten(1, -2)  # (K, M, F)
+        e_ij = view.distance.flatten(1, -2)  # (K, M, 1)
+        sensed = view.sensed.flatten(1, -2)  # (K, M, 1)
+
+        # In the first round an agent gathers what it senses for itself.
+        x_j = self.embed_neighbours(nodes)
+        x_i = self.embed_own(own)
+        first_layer, *later_layers = self.layers
+        x_i = first_layer(x_i, x_j, e_ij, sensed).relu_()
+
+        # In each later round a neighbour that is an agent adds its own node, so news travels one agent further.
+        # A goal or an obstacle has gathered nothing, and so relays nothing.
+        for layer in later_layers:
+            N = view.own.shape[-2]
+            is_agent = nodes[..., self.readings + sensing.TYPES.index("agent"), None]  # (K, M, 1)
+            first_row = torch.arange(len(x_i)) // N * N  # (M,): the row of agent 0 at the same step of the same episode
+            sender_row = first_row + view.sender.flatten(1).clamp(max=N - 1)  # (K, M)
+            their_nodes = x_i.index_select(0, sender_row.flatten()).view_as(x_j)
+            with_news = x_j.addcmul(their_nodes, is_agent)  # x_j + their_nodes * is_agent
+            x_i = layer(x_i, with_news, e_ij, sensed).relu_()
+        return x_i.unflatten(0, view.own.shape[:-1])
 
 
 class Network(nn.Module):
-    """The actor, with five logits, or the critic, with one value. Each has a graph network of its own."""
+    """The actor, with a logit for each action, or the critic, with one value. Each has a graph network of its own."""
 
-    def __init__(self, args: Args, example: View, critic: bool, graph: Any = None) -> None:
+    def __init__(self, args: Args, world: World, critic: bool, graph: Callable[..., nn.Module] | None = None) -> None:
+        """`graph` is for a baseline that gathers information in its own way."""
         super().__init__()
-        self.args, self.critic, graph = args, critic, Graph if args.information == "graph" else graph
-        self.graph = graph and graph(args, example.own.shape[-1], example.nodes.shape[-1])
+        self.critic = critic
+        self.for_team = critic and args.reward == "team"  # the team has one reward, so it needs only one value
+        example = world.observe()
+
+        if graph is None and args.information == "graph":
+            graph = Graph
+        self.graph = None if graph is None else graph(args, example.own.shape[-1], example.nodes.shape[-1])
+
         size = self.inputs(example).shape[-1]
-        self.trunk = nn.Sequential(
-            nn.LayerNorm(size) if args.layer_norm else nn.Identity(), *stages(args, size, args.hidden_size)
-        )
-        self.gru = nn.GRU(args.hidden_size, args.hidden_size) if args.gru else None
-        self.norm = nn.LayerNorm(args.hidden_size) if args.gru and args.layer_norm else nn.Identity()
-        self.head = nn.Linear(args.hidden_size, 1 if critic else len(envs.MOVES))
-        for layer in *self.trunk, self.head:
-            if isinstance(layer, nn.Linear):  # small logits make the first policy uniform
-                nn.init.orthogonal_(layer.weight, math.sqrt(2) if layer is not self.head else 1 if critic else 0.01)
-                nn.init.zeros_(layer.bias)
+        width = args.hidden_size
+        input_norm = nn.LayerNorm(size) if args.layer_norm else nn.Identity()
+        self.trunk = nn.Sequential(input_norm, *hidden_layers(args, size, width))
+        self.gru = nn.GRU(width, width) if args.gru else None
+        self.norm = nn.LayerNorm(width) if args.gru and args.layer_norm else nn.Identity()
+        self.head = nn.Linear(width, 1 if critic else world.num_actions)
+
+        for layer in self.trunk:
+            if isinstance(layer, nn.Linear):
+                initialise(layer, gain=math.sqrt(2))
+        initialise(self.head, gain=1 if critic else 0.01)  # small logits make the first policy uniform
 
     def inputs(self, view: View) -> Annotated[Tensor, "T E Nor1 size"]:
-        team = self.critic and self.args.reward == "team"  # the team has one reward, so it needs only one value
-        if self.graph is None:  # the controls
-            flat = sensing.flat(view)
-            if team:  # as in MAPPO, the critic reads every agent's input
-                return flat.flatten(-2).unsqueeze(-2)
-            return torch.cat([flat, flat.mean(-2, keepdim=True).expand_as(flat)], -1) if self.critic else flat
-        node = self.graph(view)
-        if not self.critic:
+        if self.graph is None:
+            return self.inputs_without_graph(view)
+        node = self.graph(view)  # (T, E, N, C)
+        if not self.critic:  # the actor is local
             return torch.cat([view.own, node], -1)
-        pooled = node.mean(-2, keepdim=True)  # the same size for any number of agents
-        return pooled if team else torch.cat([view.own, node, pooled.expand_as(node)], -1)
+
+        # The critic is central. A mean over the agents has the same size for any number of them.
+        pooled = node.mean(-2, keepdim=True)  # (T, E, 1, C)
+        if self.for_team:
+            return pooled
+        return torch.cat([view.own, node, pooled.expand_as(node)], -1)
+
+    def inputs_without_graph(self, view: View) -> Annotated[Tensor, "T E Nor1 size"]:
+        """The controls of --information, which read their neighbours' features laid end to end."""
+        flat = view.flat()
+        if not self.critic:
+            return flat
+        if self.for_team:  # as in MAPPO, the critic reads every agent's input
+            return flat.flatten(-2).unsqueeze(-2)
+        pooled = flat.mean(-2, keepdim=True)
+        return torch.cat([flat, pooled.expand_as(flat)], -1)
 
     def forward(self, view: View, memory: Tensor | None = None) -> tuple[Annotated[Tensor, "T E Nor1 outputs"], Tensor | None]:
         """Without `memory`, time starts at an episode's first step: no state crosses from one episode to the next."""
         inputs = self.inputs(view)
+        T, E, N, _ = inputs.shape
         x = self.trunk(inputs.flatten(0, 2))  # 2-D: on a view of more axes, an in-place ReLU costs two copies
         if self.gru is not None:
-            out, memory = self.gru(x.unflatten(0, (len(inputs), -1)), memory)
-            x = self.norm(out.flatten(0, 1))
-        return self.head(x).unflatten(0, inputs.shape[:3]), memory
+            x, memory = self.gru(x.unflatten(0, (T, E * N)), memory)
+            x = self.norm(x.flatten(0, 1))
+        return self.head(x).unflatten(0, (T, E, N)), memory
 
 
-def act(actor: Any, view: View, memory: Tensor | None, explore: bool) -> tuple[Annotated[Tensor, "E N 1"], Tensor | None]:
-    logits, memory = actor(View(*(x.unsqueeze(-4) for x in view)), memory)
-    if explore:  # the Gumbel-max trick draws from softmax(logits)
-        logits = logits - torch.rand_like(logits).clamp_(min=1e-20).log_().neg_().log_()
+def initialise(layer: nn.Linear, gain: float) -> None:
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Data
+
+
+def act(
+    actor: nn.Module, view: View, memory: Tensor | None, explore: bool
+) -> tuple[Annotated[Tensor, "E N 1"], Tensor | None]:
+    """Each agent's action at one step: drawn from its policy, or else the likeliest."""
+    logits, memory = actor(view.as_one_step(), memory)
+    if explore:  # the Gumbel-max trick: the largest of logits - log(-log U) is a draw from softmax(logits)
+        uniform = torch.rand_like(logits).clamp_(min=1e-20)
+        logits = logits - (-uniform.log()).log()
     return logits[0].argmax(-1, keepdim=True), memory
 
 
 class Rollout(NamedTuple):
+    """E whole episodes."""
+
     view: View  # T + 1 steps: the last is what the agents sense after their last move
     actions: Annotated[Tensor, "T E N 1"]
     rewards: Annotated[Tensor, "T E N 1"]  # each agent's own term, as shaped for training
 
 
 @torch.no_grad()
-def rollout(env: envs.Navigation, actor: Network, start: envs.Scene) -> Rollout:
-    args, scene, memory = actor.args, env.place(start.pos, start.landmarks, start.obstacles), None
-    views, actions, rewards = [], [], []
-    for _ in range(envs.EPISODE_LENGTH):
-        view, moves = sensing.sense(scene, args)
+def rollout(world: World, actor: nn.Module) -> Rollout:
+    """Play the episodes that the world drew last, with exploration."""
+    world.reset()
+    memory = None
+    views = []
+    actions = []
+    rewards = []
+    for _ in range(world.episode_length):
+        view = world.observe()
         action, memory = act(actor, view, memory, explore=True)
-        scene, reward = env.step(moves.gather(2, action)[..., 0].T)
-        reward = reward - (args.collision_weight - 5) * env.touches
-        if args.env_id == "formation":  # its places sway, so an agent on the rim of one soon slips off
-            reward = reward + args.centring * (1 - env.to_go / envs.ON_GOAL).relu()
+        reward = world.step(action)
         views.append(view)
         actions.append(action)
-        rewards.append(reward.T[..., None])
-    views.append(sensing.sense(scene, args)[0])
-    return Rollout(View(*(torch.stack(x, -4) for x in zip(*views, strict=True))), torch.stack(actions), torch.stack(rewards))
+        rewards.append(reward)
+    views.append(world.observe())
+
+    fields = [torch.stack(steps, sensing.TIME_AXIS) for steps in zip(*views, strict=True)]
+    return Rollout(View(*fields), torch.stack(actions), torch.stack(rewards))
+
+
+class Received(NamedTuple):
+    """A rollout as the learner has it. Where a record was lost, it holds the imputer's guess, or else zeros."""
+
+    view: View
+    actions: Annotated[Tensor, "T E N 1"]
+    rewards: Annotated[Tensor, "T E N 1"]
+    known: Annotated[Tensor, "T E N 1"]  # the steps whose delta_t can be computed
+    usable: Annotated[Tensor, "T E N 1"]  # the steps that the agent may learn from
+
+
+def with_blank_step(x: Annotated[Tensor, "T ..."]) -> Annotated[Tensor, "T+1 ..."]:
+    """No action or reward follows the last observation."""
+    return torch.cat([x, torch.zeros_like(x[:1])])
+
+
+def lose_neighbourhoods(view: View, arrived: Annotated[Tensor, "T+1 E N 1"], hold: bool) -> View:
+    """A lost neighbourhood is empty. What a neighbour's record says of this agent did arrive, and is kept there.
+
+    A GRU meets no such blanks when it acts, so with `hold` it is given the last neighbourhood that arrived instead.
+    """
+    own, *edges = view
+    edges = [field * arrived for field in edges]  # each (K, T + 1, E, N, size)
+    if hold:
+        time = torch.arange(len(arrived))[:, None, None, None]
+        latest = (time * arrived).cummax(0).values  # the last step so far whose record arrived
+        edges = [field.gather(1, latest.expand_as(field)) for field in edges]
+    return View(own, *edges)
 
 
 def gae(rewards: Tensor, values: Annotated[Tensor, "T+1 ..."], known: Tensor, gamma: float, lam: float) -> Tensor:
-    """A_t = delta_t + gamma lambda A_{t+1}, where delta_t = r_t + gamma V_{t+1} - V_t. The sum stops at an unknown delta."""
-    advantages = (rewards + gamma * values[1:] - values[:-1]) * known
+    """Generalised advantage estimation: how much better each action turned out than the critic expected."""
+    deltas = rewards + gamma * values[1:] - values[:-1]  # Eq. 12
+
+    # Eq. 11, summed from the end: A_t = delta_t + gamma lambda A_{t+1}. The sum stops at a delta that is not known.
+    advantages = deltas * known
     for t in reversed(range(len(rewards) - 1)):
         advantages[t].addcmul_(advantages[t + 1], known[t], value=gamma * lam)
     return advantages
@@ -301,306 +465,565 @@ class Batch(NamedTuple):
     """What PPO needs beside the view, each (T, E, N or 1, 1). A weight is 1 where a step may be learnt from, else 0."""
 
     actions: Tensor
-    log_probs: Tensor
+    log_probs: Tensor  # of those actions, before the update
     advantages: Tensor
-    values: Tensor  # this and `returns` are on the critic's standardised scale
+    values: Tensor  # before the update; this and `returns` are on the critic's standardised scale
     returns: Tensor
     actor_weight: Tensor
     critic_weight: Tensor
 
 
+def minibatch(view: View, batch: Batch, episodes: Tensor) -> tuple[View, Batch]:
+    """Whole episodes, so that a GRU can be replayed from their first step."""
+    mb_view = view.map(lambda field: field.index_select(sensing.EPISODE_AXIS, episodes))
+    mb = Batch(*(field[:, episodes] for field in batch))
+    return mb_view, mb
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Losses
+
+
 def average(x: Tensor, weight: Tensor) -> Tensor:
+    """The mean of x where the weight is 1, or 0 if it is nowhere."""
     return (x * weight).sum() / weight.sum().clamp(min=1)
 
 
-def log_policy(actor: Network, view: View) -> Annotated[Tensor, "5 T E N 1"]:
-    return actor(view)[0].movedim(-1, 0).log_softmax(0).unsqueeze(-1)  # a softmax over a short last axis is slow
+def log_policy(actor: nn.Module, view: View) -> Annotated[Tensor, "A T E N 1"]:
+    """log pi(a | s) for every action a. Actions come first, since a softmax over a short last axis is slow."""
+    logits, _ = actor(view)
+    return logits.movedim(-1, 0).log_softmax(0).unsqueeze(-1)
 
 
-def actor_loss(actor: Network, view: View, batch: Batch) -> tuple[Tensor, Tensor]:
-    """PPO's clipped objective, -min(rho A, clip(rho) A), less the entropy bonus. Also returns the entropy."""
-    log_probs, clip = log_policy(actor, view), actor.args.clip_coef
-    ratio = (log_probs.gather(0, batch.actions[None])[0] - batch.log_probs).exp()
-    gain = torch.min(ratio * batch.advantages, ratio.clamp(1 - clip, 1 + clip) * batch.advantages)
-    entropy = average(-(log_probs.exp() * log_probs).sum(0), batch.actor_weight)
-    return -average(gain, batch.actor_weight) - actor.args.ent_coef * entropy, entropy
+def of_actions(log_probs: Annotated[Tensor, "A T E N 1"], actions: Tensor) -> Annotated[Tensor, "T E N 1"]:
+    """log pi(a_t | s_t) of the actions that were taken."""
+    return log_probs.gather(0, actions[None])[0]
 
 
-def critic_loss(critic: Network, view: View, batch: Batch) -> Tensor:
-    """Huber's loss with delta = 10; with --clip-vloss, the larger of it and that of a value held near the old one."""
-    values, clip = critic(view)[0], critic.args.clip_coef
+def entropy_of(log_probs: Annotated[Tensor, "A T E N 1"]) -> Annotated[Tensor, "T E N 1"]:
+    return -(log_probs.exp() * log_probs).sum(0)
+
+
+def actor_loss(args: Args, actor: nn.Module, view: View, batch: Batch) -> tuple[Tensor, Tensor]:
+    """PPO's clipped objective and entropy bonus, negated to be descended. Also returns the entropy."""
+    log_probs = log_policy(actor, view)
+
+    # Eq. 7. rho_t says how much likelier the action is now than before the update. The clip takes away any gain from
+    # moving it further than eps from 1, so several epochs on one rollout cannot carry the policy far from its data.
+    ratio = (of_actions(log_probs, batch.actions) - batch.log_probs).exp()
+    unclipped = ratio * batch.advantages
+    clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef) * batch.advantages
+    objective = torch.min(unclipped, clipped)
+
+    # The bonus of Eq. 9 keeps the policy exploring.
+    entropy = average(entropy_of(log_probs), batch.actor_weight)
+    loss = -average(objective, batch.actor_weight) - args.ent_coef * entropy
+    return loss, entropy
+
+
+def critic_loss(args: Args, critic: nn.Module, view: View, batch: Batch) -> Tensor:
+    """The value's error in Eq. 9. As in MAPPO it is Huber's loss: half the square, but linear beyond 10."""
+    values, _ = critic(view)
     loss = F.huber_loss(values, batch.returns, reduction="none", delta=10)
-    if critic.args.clip_vloss:
-        held = values.clamp(batch.values - clip, batch.values + clip)
-        loss = loss.maximum(F.huber_loss(held, batch.returns, reduction="none", delta=10))
+    if args.clip_vloss:  # as for the actor, nothing is gained by moving further than eps from the old value
+        held = values.clamp(batch.values - args.clip_coef, batch.values + args.clip_coef)
+        held_loss = F.huber_loss(held, batch.returns, reduction="none", delta=10)
+        loss = torch.maximum(loss, held_loss)
     return average(loss, batch.critic_weight)
 
 
+# ---------------------------------------------------------------------------------------------------------------------
+# The learner
+
+UNLIKELY = math.log(0.005)  # a log-probability; see Learner.prepare
+
+
 class Learner(nn.Module):
-    """One seed: its actor and critic, their optimiser, the scale of its returns and, on a lossy link, its imputer."""
+    """One seed: its actor and critic, their optimiser, the scale of its returns and, on a lossy link, its imputer.
 
-    logged: tuple[str, ...] = "losses/policy_loss", "losses/value_loss", "losses/entropy", "charts/usable_share"
+    A network that you attach here, or to the actor or critic, is trained, clipped and saved with them.
+    """
 
-    def __init__(self, args: Args, network: Any = Network) -> None:
+    logged: tuple[str, ...] = (
+        "losses/policy_loss",
+        "losses/value_loss",
+        "losses/entropy",
+        "charts/usable_share",
+        "charts/imputation_rmse",
+    )
+
+    @staticmethod
+    def make_network(args: Any, world: World, critic: bool) -> nn.Module:
+        return Network(args, world, critic)
+
+    def __init__(self, args: Args) -> None:
         super().__init__()
-        self.args, self.link = args, envs.Link.from_flags(args, args.num_agents)
-        example = sensing.sense(make_env(args, 1).reset(), args)[0]
-        self.actor, self.critic = network(args, example, critic=False), network(args, example, critic=True)
-        self.moments = stacked.Moments(1, 1)
-        rate = torch.tensor(args.learning_rate)  # a tensor, so that a CUDA graph sees it change
-        self.adam = torch.optim.Adam(self.parameters(), rate, eps=1e-5, fused=True, capturable=example.own.is_cuda)
-        self.imputer: Any = None
-        if self.link.lossy and args.imputer != "none" and args.update_rule != "drop":
-            import imputers
+        self.args = args
+        world = example_world(args)
+        self.actor = self.make_network(args, world, critic=False)
+        self.critic = self.make_network(args, world, critic=True)
+        self.moments = stacked.Moments(1, 1)  # the running mean and deviation of the returns
+        self.stats = nn.Buffer(torch.zeros(max(len(self.logged), len(Learner.logged))))  # the latest of each `logged`
 
-            self.imputer = imputers.make(args.imputer, 1, torch.zeros(example.own.shape[-1] + 6, dtype=torch.long), 1, 1)
-        self.stats = nn.Buffer(torch.zeros(5))  # the latest of each `logged` number, and the imputation error
+        _, N, own_size = world.observe().own.shape
+        self.num_actions = world.num_actions
+        self.link = envs.Link.from_flags(args, N, world.episode_length)
+        self.records = envs.Records([own_size], [world.num_actions])  # of one agent
+        self.imputer = make_imputer(args, self.records)
 
-    def receive(self, sent: Rollout, train_imputer: bool = True) -> tuple[Rollout, Tensor, Tensor]:
-        """The wall: lose records, then fill the holes. Returns the rollout as the learner has it, the steps whose
-        delta_t it can compute, and those that the actor may learn from, each (T, E, N, 1)."""
-        everything = torch.ones_like(sent.rewards, dtype=torch.bool)
-        if not self.link.lossy:
-            return sent, everything, everything
-        link, rule, (T, E, N, _) = self.link, self.args.update_rule, sent.rewards.shape
-        acted = (torch.arange(T + 1) < T)[:, None].expand(E, -1, N)
-        arrived = link.arrivals(acted).transpose(0, 1)[..., None]  # (T + 1, E, N, 1)
-        seen, did, earned = (arrived | (not link.loses(part)) for part in ("observation", "action", "reward"))
-        # One table for each agent and episode, a row for each step: the observation, the one-hot action, the reward.
-        one_hot = (sent.actions == torch.arange(5)).float()
-        fields = [sent.view.own, *(F.pad(x, (0,) * 7 + (1,)) for x in (one_hot, sent.rewards))]
-        truth = torch.cat(fields, 3)
-        holes = torch.cat([~here.expand_as(x) for here, x in zip((seen, did, earned), fields, strict=True)], 3)
-        exists = torch.ones_like(holes)
-        exists[T, ..., -6:] = False
-        table = truth.masked_fill(holes & exists, torch.nan)
-        if self.imputer is None:
-            table = table.nan_to_num()
-        else:
-            x, cells = (part.flatten(1, 2).transpose(0, 1)[None] for part in (table, exists))  # (1, E * N, T + 1, columns)
-            if train_imputer:
-                with torch.enable_grad():
-                    self.imputer.learn(x, cells)
-            table = self.imputer.fill(x, cells)[0].transpose(0, 1).unflatten(1, (E, N))
-            self.stats[4] = average((table - truth).square(), holes & exists).sqrt()
-        # A lost neighbourhood is empty. What a neighbour's record says of this agent did arrive, and is kept there.
-        edges = [x * seen for x in sent.view[1:]]  # (K, T + 1, E, N, ...)
-        if self.args.gru:  # a memory meets no blanks when it acts, so it is given the last neighbourhood that arrived
-            latest = (torch.arange(T + 1)[:, None, None, None] * seen).cummax(0).values
-            edges = [x.gather(1, latest.expand_as(x)) for x in edges]
-        view = View(table[..., :-6], *edges)
-        received = Rollout(view, table[:T, ..., -6:-1].argmax(3, keepdim=True), table[:T, ..., -1:])
-        if self.imputer is not None:
-            return received, everything, everything if rule == "all" else arrived[:T]
-        known = link.usable(arrived[..., 0].transpose(0, 1), acted, rule).transpose(0, 1)[:T, ..., None]  # IA-MARL's Eq. 15
-        if self.args.reward == "team":  # the sum needs every agent's term
-            known = known & earned[:T].all(2, keepdim=True)
-        return received, known, known
+    @cached_property
+    def networks(self) -> list[list[nn.Parameter]]:
+        """The weights of each network. They are listed on first use, by when a subclass has attached its own."""
+        weights = defaultdict(list)
+        for name, weight in self.named_parameters():
+            owner = name.split(".")[0]
+            if weight.requires_grad and owner != "imputer":  # an imputer trains itself
+                weights[owner].append(weight)
+        return list(weights.values())
+
+    @cached_property
+    def adam(self) -> torch.optim.Adam:
+        weights = [weight for network in self.networks for weight in network]
+        rate = torch.tensor(self.args.learning_rate)  # a tensor, so that a CUDA graph sees it change
+        return torch.optim.Adam(weights, rate, eps=1e-5, fused=True, capturable=rate.is_cuda)
+
+    def record(self, name: str, value: Tensor) -> None:
+        """Keep a number for the log. It stays in a tensor, since a CUDA graph cannot hand it to Python."""
+        self.stats[self.logged.index(name)] = value.detach()
 
     @torch.no_grad()
-    def prepare(self, sent: Rollout) -> tuple[View, Batch]:
-        """Values and old log-probabilities are computed here, from what arrived: the agents' own would leak what did not."""
-        args, ((view, actions, rewards), known, usable) = self.args, self.receive(sent)
+    def receive(self, sent: Rollout, train_imputer: bool = True) -> Received:
+        """Step 2 of the loop: lose records, then fill the holes. No lost value gets past this function."""
+        everything = torch.ones_like(sent.rewards, dtype=torch.bool)
+        if not self.link.lossy:
+            return Received(*sent, known=everything, usable=everything)
+        T, E, N, _ = sent.rewards.shape
+        rule = self.args.update_rule
+
+        # An agent's record of a step is its observation, its neighbourhood, its action and its reward.
+        acted = (torch.arange(T + 1) < T)[:, None].expand(E, -1, N)  # the last row holds an observation alone
+        arrivals = self.link.arrivals(acted)  # (E, T + 1, N)
+        arrived = arrivals.transpose(0, 1)[..., None]  # (T + 1, E, N, 1)
+
+        truth = self.pack(sent)
+        exists = self.records.exists(acted[:1, :, :1])  # (1, T + 1, columns): the same for every episode and agent
+        exists = exists.view(T + 1, 1, 1, -1).repeat(1, E, N, 1)
+        table = self.records.lose(truth, exists, arrived, self.link)  # a lost value is now NaN
+
+        filled = self.fill(table, exists, train_imputer)
+        if self.imputer is not None:  # this score is the only use of the true values
+            self.record("charts/imputation_rmse", average((filled - truth).square(), table.isnan()).sqrt())
+        own, actions, rewards = self.unpack(filled)
+
+        view = sent.view
+        if self.link.loses("observation"):
+            view = lose_neighbourhoods(view, arrived, hold=self.args.gru)
+        view = view._replace(own=own)
+
+        if self.imputer is not None:  # every delta_t can be computed, if only from guesses
+            usable = everything if rule == "all" else arrived[:T]
+            return Received(view, actions, rewards, known=everything, usable=usable)
+
+        # Without an imputer, delta_t needs the agent's records of steps t and t + 1, as in IA-MARL's Eq. 15.
+        known = self.link.usable(arrivals, acted, rule).transpose(0, 1)[:T, ..., None]
+        if self.args.reward == "team" and self.link.loses("reward"):  # the sum needs every agent's term
+            known = known & arrived[:T].all(2, keepdim=True)
+        return Received(view, actions, rewards, known=known, usable=known)
+
+    def pack(self, sent: Rollout) -> Annotated[Tensor, "T+1 E N columns"]:
+        """Each agent's records as a table of its own, as if it were a team of one. One imputer then serves any team."""
+        one_hot = (sent.actions == torch.arange(self.num_actions)).float()
+        actions = with_blank_step(one_hot)
+        rewards = with_blank_step(sent.rewards)
+        return self.records.pack(sent.view.own.unsqueeze(-2), actions.unsqueeze(-2), rewards)
+
+    def unpack(self, table: Annotated[Tensor, "T+1 E N columns"]) -> tuple[Tensor, Tensor, Tensor]:
+        own, one_hot, rewards = self.records.unpack(table)
+        actions = one_hot[:-1].squeeze(-2).argmax(-1, keepdim=True)
+        return own.squeeze(-2), actions, rewards[:-1]
+
+    def fill(self, table: Annotated[Tensor, "T+1 E N columns"], exists: Tensor, train_imputer: bool) -> Tensor:
+        """Replace each NaN by the imputer's guess, or else by 0."""
+        if self.imputer is None:
+            return table.nan_to_num()
+        # An imputer takes (seeds, episodes, steps, columns). Here each agent's table counts as an episode.
+        x = table.flatten(1, 2).transpose(0, 1)[None]
+        exists = exists.flatten(1, 2).transpose(0, 1)[None]
+        if train_imputer:
+            with torch.enable_grad():
+                self.imputer.learn(x, exists)
+        filled = self.imputer.fill(x, exists)
+        return filled[0].transpose(0, 1).view_as(table)
+
+    @torch.no_grad()
+    def prepare(self, received: Received) -> tuple[View, Batch]:
+        """Step 3 of the loop: advantages and returns.
+
+        Values and old log-probabilities are computed here, from what arrived. The agents' own would leak what did not.
+        """
+        args = self.args
+        view, actions, rewards, known, usable = received
         critic_weight = usable
-        if args.reward == "team":
-            rewards, known, critic_weight = rewards.sum(2, True), known.any(2, True), usable.any(2, True)
+        if args.reward == "team":  # one reward and one value for all: the N axis shrinks to 1
+            rewards = rewards.sum(2, keepdim=True)
+            known = known.any(2, keepdim=True)
+            critic_weight = usable.any(2, keepdim=True)
+
+        # The critic predicts standardised returns, so that one learning rate suits any scale of reward.
         mean, deviation = self.moments()
-        values = mean + deviation * self.critic(view)[0]  # (T + 1, E, N or 1, 1), in units of reward
+        standardised, _ = self.critic(view)
+        values = mean + deviation * standardised  # (T + 1, E, N or 1, 1), in units of reward
         if args.time_limit_ends:
             values[-1] = 0
+
         advantages = gae(rewards, values, known.float(), args.gamma, args.gae_lambda)
-        returns = advantages + values[:-1]
+        values = values[:-1]
+        returns = advantages + values
+
+        # The new returns update the scale (NaN is skipped), and the critic's targets are put on it.
         self.moments.learn(returns.where(critic_weight, torch.nan).reshape(1, -1, 1), decay=0.99)
         mean, deviation = self.moments()
+        values = (values - mean) / deviation
+        returns = (returns - mean) / deviation
+
+        # Advantages are standardised over this rollout alone.
         advantages = advantages - average(advantages, usable)
-        advantages = advantages / (average(advantages.square(), usable).sqrt() + 1e-5)
-        view = View(*(x[..., :-1, :, :, :] for x in view))
-        log_probs = log_policy(self.actor, view).gather(0, actions[None])[0]
-        self.stats[3] = usable.float().mean()
+        spread = average(advantages.square(), usable).sqrt()
+        advantages = advantages / (spread + 1e-5)
+
+        view = view.without_last_step()
+        log_probs = of_actions(log_policy(self.actor, view), actions)
+        self.record("charts/usable_share", usable.float().mean())
         if self.link.lossy and args.gru:
             # A memory rebuilt across holes is not the one that acted, and may all but rule out the action that was
             # taken. PPO would push its logit down without end, until the policy collapsed. Such steps are left out.
-            usable, log_probs = usable & (log_probs > UNLIKELY), log_probs.clamp(min=UNLIKELY)
-        scaled = ((x - mean) / deviation for x in (values[:-1], returns))
-        return view, Batch(actions, log_probs, advantages, next(scaled), next(scaled), usable.float(), critic_weight.float())
+            usable = usable & (log_probs > UNLIKELY)
+            log_probs = log_probs.clamp(min=UNLIKELY)
+        return view, Batch(actions, log_probs, advantages, values, returns, usable.float(), critic_weight.float())
 
-    def learn(self, sent: Rollout) -> None:
-        args, (view, batch) = self.args, self.prepare(sent)
+    def learn(self, received: Received) -> None:
+        """Steps 3 and 4 of the loop: estimate the advantages once, then descend Eq. 9 for a few epochs."""
+        args = self.args
+        view, batch = self.prepare(received)
         for _ in range(args.update_epochs):
-            for episodes in torch.rand(args.num_envs).argsort().tensor_split(args.num_minibatches):
-                mb_view, mb = View(*(x.index_select(-3, episodes) for x in view)), Batch(*(x[:, episodes] for x in batch))
-                (policy_loss, entropy), value_loss = actor_loss(self.actor, mb_view, mb), critic_loss(self.critic, mb_view, mb)
+            shuffled = torch.rand(args.num_envs).argsort()
+            for episodes in shuffled.tensor_split(args.num_minibatches):
+                mb_view, mb = minibatch(view, batch, episodes)
+                policy_loss, entropy = actor_loss(args, self.actor, mb_view, mb)
+                value_loss = critic_loss(args, self.critic, mb_view, mb)
                 self.descend(policy_loss + value_loss)  # the two share no weight, so each gets only its own gradient
-        self.stats[:3] = torch.stack([policy_loss, value_loss, entropy]).detach()
+        self.record("losses/policy_loss", policy_loss)
+        self.record("losses/value_loss", value_loss)
+        self.record("losses/entropy", entropy)
 
     def descend(self, loss: Tensor) -> None:
         loss.backward()
-        for net in self.actor, self.critic:
-            nn.utils.clip_grad_norm_(list(net.parameters()), self.args.max_grad_norm, foreach=True)
+        for weights in self.networks:  # each on its own, so that a large error of the critic cannot slow the actor
+            nn.utils.clip_grad_norm_(weights, self.args.max_grad_norm, foreach=True)
         self.adam.step()
         self.adam.zero_grad()
 
 
-@torch.no_grad()
-def evaluate(actor: Any, args: Args, episodes: int, seed: int, watch: Any = lambda env: None) -> dict[str, Tensor]:
-    """The official metrics under the likeliest action, on fresh episodes of the world and senses that `args` describes.
+def make_imputer(args: Args, records: envs.Records) -> "Imputer | None":
+    """All agents share one imputer. It sees one agent's records at a time."""
+    if not args.lossy or args.imputer == "none" or args.update_rule == "drop":
+        return None
+    import imputers  # only now, so that a copy of this script runs without that file
 
-    `actor` is a Network, or a script: a function from the environment to the actions. `watch` sees each step, to draw it.
-    """
-    parts, at_once = [], max(1, 4096 // args.num_agents)  # memory stays flat however many episodes are asked for
+    return imputers.make(args.imputer, 1, records.owner)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Scoring
+
+Scores = dict[str, Tensor]
+
+
+@torch.no_grad()
+def play_greedily(actor: nn.Module, world: World) -> Scores:
+    """The world's own metrics when each agent takes its likeliest action, in the episodes that were drawn last."""
+    world.reset()
+    memory = None
+    for _ in range(world.episode_length):
+        action, memory = act(actor, world.observe(), memory, explore=False)
+        world.step(action)
+    return world.metrics()
+
+
+AGENTS_AT_ONCE = 4096  # so that memory stays flat, however many episodes are scored
+
+
+def evaluate(actor: nn.Module | None, args: Args, episodes: int, seed: int) -> Scores:
+    """The mean scores of the actor on fresh episodes of the world that `args` describes. None scores its yardsticks."""
+    batch = max(1, AGENTS_AT_ONCE // args.num_agents)
+    parts = []
     with runlog.seeded(seed):
-        for done in range(0, episodes, at_once):
-            env, memory = make_env(args, min(at_once, episodes - done)), None
-            env.reset()
-            for _ in range(envs.EPISODE_LENGTH):
-                if not isinstance(actor, nn.Module):
-                    env.step(actor(env))
-                else:
-                    view, moves = sensing.sense(env.scene, args)
-                    action, memory = act(actor, view, memory, explore=False)
-                    env.step(moves.gather(2, action)[..., 0].T)
-                watch(env)
-            parts.append(env.metrics())
-    return {name: torch.cat([part[name] for part in parts]).mean() for name in parts[0]}
+        for done in range(0, episodes, batch):
+            world = make_world(args, min(batch, episodes - done))
+            world.draw()
+            parts.append(world.yardsticks() if actor is None else play_greedily(actor, world))
+
+    means = {}
+    for name in parts[0]:
+        means[name] = torch.cat([part[name] for part in parts]).mean()
+    return means
 
 
 def stream(args: Args, k: int, purpose: str, iteration: int = 0) -> int:
     """Seed k of a run draws the same numbers as a run of its own with --seed raised by k, and so does a resumed run."""
-    return hash((args.seed + k, ("start", "train", "log", "score").index(purpose), iteration)) % 2**32
+    purposes = ("start", "train", "log", "score")
+    return hash((args.seed + k, purposes.index(purpose), iteration)) % 2**32
 
 
-def load_actors(saved: dict[str, Any], schema: Any = None, network: Any = Network) -> list[Network]:
-    """Every seed's actor, from an opened checkpoint."""
-    schema, actors = schema or RECIPES[saved["args"]["recipe"]], []
-    args = schema(**{name: value for name, value in saved["args"].items() if hasattr(schema, name)})  # a variant may have more
-    with runlog.seeded(0):
-        example = sensing.sense(make_env(args, 1).reset(), args)[0]
-        for tensors in saved["state"]["learners"]:
-            actors.append(network(args, example, critic=False))
-            actors[-1].load_state_dict({name: tensors["actor." + name] for name in actors[-1].state_dict()})
-    return actors
+def by_seed(rows: list[Scores]) -> Scores:
+    """Each seed's scores -> each score's value for every seed."""
+    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
 
 
-def check(args: Args) -> None:
-    if args.recipe != type(args).recipe:
-        raise runlog.UserError(f"For the {args.recipe} recipe's defaults, use {RECIPES[args.recipe].__name__}(...).")
-    counts = "num_seeds num_agents num_layers num_heads graph_width hidden_size total_timesteps num_envs update_epochs"
-    counts += " num_minibatches eval_every eval_episodes radius learning_rate clip_coef max_grad_norm"
-    runlog.require(args, counts, "above 0", lambda x: x > 0)
-    runlog.require(args, "seed num_obstacles collision_weight centring ent_coef", "0 or more", lambda x: x >= 0)
-    runlog.require(args, "gamma gae_lambda", "between 0 and 1", lambda x: 0 <= x <= 1)
-    runlog.require(args, "max_neighbours neighbourhood_size", "from 1 to 31", lambda x: 0 < x < envs.CANDIDATES)
-    applies = dict.fromkeys(("max_neighbours", "num_layers", "num_heads", "graph_width"), args.information == "graph")
-    applies |= {"radius": args.information in ("graph", "neighbourhood")}
-    applies |= {"imputer": args.update_rule != "drop" or args.imputer == "none"}
-    applies |= {"neighbourhood_size": args.information == "neighbourhood", "centring": args.env_id == "formation"}
-    if idle := [name for name, used in applies.items() if not used and runlog.given(args, name)]:
-        raise runlog.UserError(f"{runlog.flag(idle[0])} has no effect beside the other flags of this run. Leave it out.")
-    runlog.require(args, "num_minibatches", f"at most --num-envs, {args.num_envs}", lambda x: x <= args.num_envs)
-    per_rollout = args.num_envs * envs.EPISODE_LENGTH
-    runlog.require(
-        args, "total_timesteps", f"at least {per_rollout}, the steps of a single update", lambda x: x >= per_rollout
-    )
-    entities = 2 * args.num_agents + args.num_obstacles
-    if args.information == "global" and entities > 2 * envs.CANDIDATES:
-        raise runlog.UserError(
-            f"--information global reads at most {2 * envs.CANDIDATES} entities, not {entities}. Use graph."
-        )
-    if args.imputer == "none" and args.update_rule == "all":
-        raise runlog.UserError("--update-rule all learns from lost steps too, so it needs an --imputer to fill them.")
-    if args.cuda_graphs and (args.env_id != "target" or entities > 2 * envs.CANDIDATES):
-        raise runlog.UserError("--cuda-graphs needs Target with at most 64 entities: matching and crowds use the CPU.")
-    edges = min(entities, args.max_neighbours if args.information != "global" else entities)
-    activations = edges * (4 + args.num_heads) * args.graph_width + 6 * args.hidden_size
-    kept_for_gradients = 2 * (1 + args.num_layers) * activations / args.num_minibatches
-    per_agent_step = 60 * edges + max(activations, kept_for_gradients)
-    weights = 8 * (args.hidden_size**2 * 8 + args.graph_width**2 * (3 + 4 * args.num_heads * args.num_layers)) + 1e5
-    floats = per_rollout * args.num_agents * per_agent_step + args.num_seeds * weights
-    runlog.require_memory(4 * floats, "Lower --num-envs, --num-agents or --num-seeds.")
+def evaluate_seeds(args: Args, actors: Sequence[nn.Module | None], episodes: int, purpose: str) -> Scores:
+    return by_seed([evaluate(actor, args, episodes, stream(args, k, purpose)) for k, actor in enumerate(actors)])
 
 
-def train(args: Args, make_learner: Any = Learner, name: str = "informarl") -> dict[str, Any]:
+# ---------------------------------------------------------------------------------------------------------------------
+# The loop. The functions that it calls for checks, logs and checkpoints follow it.
+
+
+@runlog.entry_point
+def train(args: Args) -> dict[str, Any]:
+    """Train --num-seeds policies into a run folder, and return its summary."""
+    return training_loop(args, Learner, "informarl")
+
+
+def training_loop(args: Args, learner_class: type[Learner], script: str) -> dict[str, Any]:
+    """A baseline runs this with its own Learner, and the name of its own script."""
+    args.choose_imputer()
     check(args)
-    learners, seeds = [], range(args.num_seeds)
     with runlog.checking_input():
-        env = make_env(args, args.num_envs)
-        for k in seeds:
-            torch.manual_seed(stream(args, k, "start"))
-            learners.append(make_learner(args))
-        start = env.reset()  # layouts are copied into these tensors, where a CUDA graph finds them
-    per_rollout, iteration = args.num_envs * envs.EPISODE_LENGTH, 0
-    iterations = math.ceil(args.total_timesteps / per_rollout)
-    now: dict[str, Rollout] = {}
+        learners = make_learners(args, learner_class)
+        world = make_world(args, args.num_envs)
+        world.draw()  # an arena with no room is refused now, before there is a run folder
+    steps_per_rollout = args.num_envs * world.episode_length
+    iterations = math.ceil(args.total_timesteps / steps_per_rollout)
+    iteration = 0
     training_return = torch.zeros(args.num_seeds)
 
-    def sample(k: int) -> None:
-        now["rollout"] = rollout(env, learners[k].actor, start)
-        training_return[k] = env.returns.mean()
+    def play_episodes(k: int) -> Rollout:
+        sent = rollout(world, learners[k].actor)
+        training_return[k] = world.returns().mean()
+        return sent
 
-    graphs = args.cuda_graphs and torch.get_default_device().type == "cuda"
-    samplers = [stacked.capture(partial(sample, k), graphs) for k in seeds]
-    updaters = [stacked.capture(partial(lambda k: learners[k].learn(now["rollout"]), k), graphs) for k in seeds]
+    # With --cuda-graphs each step of each seed is recorded once, and then replayed. Otherwise capture changes nothing.
+    graphs = args.cuda_graphs and training_return.is_cuda
+    play = [stacked.capture(partial(play_episodes, k), graphs) for k in range(args.num_seeds)]
+    receive = [stacked.capture(learner.receive, graphs) for learner in learners]
+    learn = [stacked.capture(learner.learn, graphs) for learner in learners]
 
-    def scores(episodes: int, purpose: str, script: Any = None) -> dict[str, Tensor]:
-        rows = [evaluate(script or learners[k].actor, args, episodes, stream(args, k, purpose)) for k in seeds]
-        return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+    def save() -> dict[str, Any]:
+        return state_of(learners) | {"iteration": iteration}
 
-    def state() -> dict[str, Any]:
-        moments = [learner.adam.state_dict()["state"] for learner in learners]
-        return {"learners": [learner.state_dict() for learner in learners], "adam": moments, "iteration": iteration}
+    def load(state: dict[str, Any]) -> None:
+        nonlocal iteration
+        restore(learners, state)
+        iteration = state["iteration"]
 
-    with runlog.Run(name, args, state) as run:
-        if run.restored is not None:
-            for learner, tensors, moments in zip(learners, run.restored["learners"], run.restored["adam"], strict=True):
-                learner.load_state_dict(tensors)
-                learner.adam.load_state_dict(learner.adam.state_dict() | {"state": moments})
-            iteration, run.restored = run.restored["iteration"], None
+    actors = [learner.actor for learner in learners]
+    with runlog.Run(script, args, save, partial(probe, args, actors), load) as run:
         while iteration < iterations:
-            learning_rate = args.learning_rate * (1 - args.anneal_lr * iteration / iterations)
-            for k in seeds:  # one after another: each has enough samples to fill a core
-                torch.manual_seed(stream(args, k, "train", iteration))
+            learning_rate = args.learning_rate
+            if args.anneal_lr:
+                learning_rate *= 1 - iteration / iterations
+
+            for k, learner in enumerate(learners):  # one after another: each seed has enough samples to fill a core
+                runlog.set_seed(stream(args, k, "train", iteration))
+                learner.adam.param_groups[0]["lr"].fill_(learning_rate)
                 with run.timed("sampling"):
-                    for fixed, fresh in zip(start, env.reset(), strict=True):
-                        fixed.copy_(fresh)
-                    samplers[k]()
+                    # 1. The agents play fresh episodes, each on what it senses itself. Nothing is lost yet.
+                    world.draw()
+                    sent = play[k]()
                 with run.timed("learning"):
-                    learners[k].adam.param_groups[0]["lr"].fill_(learning_rate)
-                    updaters[k]()
+                    # 2. Their records travel to the learner. On a lossy link some never arrive, and are imputed.
+                    received = receive[k](sent)
+                    # 3. The critic turns rewards into advantages (Eqs. 11 and 12).
+                    # 4. Actor and critic take a few epochs of minibatch steps (Eqs. 7 and 9).
+                    learn[k](received)
+
+            # 5. Now and then, score the policies without exploration, and save them.
             iteration += 1
-            step, stats = iteration * per_rollout, torch.stack([learner.stats for learner in learners], 1)
-            if step // args.eval_every > (step - per_rollout) // args.eval_every or iteration == iterations:
-                with run.timed("evaluating"):
-                    row = {"charts/episodic_return": training_return} | dict(zip(learners[0].logged, stats, strict=False))
-                    speed = step * len(seeds) / (run.seconds["sampling"] + run.seconds["learning"])
-                    row["charts/SPS"] = torch.full_like(training_return, speed)
-                    row["charts/learning_rate"] = torch.full_like(training_return, learning_rate)
-                    if learners[0].imputer is not None:
-                        row["charts/imputation_rmse"] = stats[4]
-                    run.log(step, row | {f"eval/{k}": x for k, x in scores(math.ceil(args.eval_episodes / 5), "log").items()})
-            run.tick(step, stats.isfinite().all(0))
+            step = iteration * steps_per_rollout
+            if step % args.eval_every < steps_per_rollout or iteration == iterations:
+                log(run, learners, step, training_return, learning_rate)
+            finite = torch.stack([learner.stats for learner in learners]).isfinite().all(1)
+            run.tick(step, finite)
 
         run.save()
-        if any(learner.moments.sums[0] == 0 for learner in learners):
+        scores = final_scores(args, learners, world)
+        yardsticks = evaluate_seeds(args, [None] * args.num_seeds, args.eval_episodes, "score")
+        return run.finish(iteration * steps_per_rollout * args.num_seeds, scores, yardsticks)
+
+
+def make_learners(args: Args, learner_class: type[Learner]) -> list[Learner]:
+    learners = []
+    for k in range(args.num_seeds):
+        runlog.set_seed(stream(args, k, "start"))
+        learner = learner_class(args)
+        stacked.require_registered(learner)
+        for name in stacked.networks(learner):
+            if not name.startswith("imputer"):  # its weights are no nn.Parameter, so torch's Adam would pass them over
+                raise runlog.UserError(f"`{name}` is a stacked.MLP, which this script cannot train. Use torch.nn's layers.")
+        learners.append(learner)
+    return learners
+
+
+def log(run: runlog.Run, learners: list[Learner], step: int, training_return: Tensor, learning_rate: float) -> None:
+    """One row for each seed (docs/runs.md)."""
+    args = learners[0].args
+    with run.timed("evaluating"):
+        row = {"charts/episodic_return": training_return}
+        for column, name in enumerate(learners[0].logged):
+            row[name] = torch.stack([learner.stats[column] for learner in learners])
+        if learners[0].imputer is None:
+            row.pop("charts/imputation_rmse", None)
+
+        speed = step * args.num_seeds / (run.seconds["sampling"] + run.seconds["learning"])
+        row["charts/SPS"] = torch.full_like(training_return, speed)
+        row["charts/learning_rate"] = torch.full_like(training_return, learning_rate)
+
+        actors = [learner.actor for learner in learners]
+        for name, score in evaluate_seeds(args, actors, math.ceil(args.eval_episodes / 5), "log").items():
+            row[f"eval/{name}"] = score
+        run.log(step, row)
+
+
+def final_scores(args: Args, learners: list[Learner], world: World) -> Scores:
+    for learner in learners:
+        steps_seen = learner.moments.sums[0]
+        if steps_seen == 0:
             raise runlog.UserError(
                 "Not a single step was usable, so nothing was learnt. Lose fewer records, or use an --imputer."
             )
-        final = scores(args.eval_episodes, "score")
-        yardsticks: dict[str, Tensor] = {}
-        scripts: dict[str, Any] = {"told": envs.Navigation.script}
-        if args.features == "tuned" and args.env_id != "target":  # how far the claim goes with no network at all
-            scripts["claiming"] = lambda world: world.script(sensing.claim(world.scene, args, args.num_agents)[0])
-        for kind, script in scripts.items():
-            yardsticks |= {f"{kind}_script_{key}": x for key, x in scores(args.eval_episodes, "score", script).items()}
-        if learners[0].imputer is not None:
-            for k, learner in enumerate(learners):  # on episodes that the imputer never learns from
-                torch.manual_seed(stream(args, k, "score"))
-                learner.receive(rollout(env, learner.actor, env.reset()), train_imputer=False)
-            final["imputation_rmse"] = torch.stack([learner.stats[4] for learner in learners])
-        return run.finish(iteration * per_rollout * len(seeds), final, yardsticks)
+
+    scores = evaluate_seeds(args, [learner.actor for learner in learners], args.eval_episodes, "score")
+    if learners[0].imputer is not None:  # it is scored on episodes that it never learns from
+        errors = []
+        for k, learner in enumerate(learners):
+            runlog.set_seed(stream(args, k, "score"))
+            world.draw()
+            learner.receive(rollout(world, learner.actor), train_imputer=False)
+            errors.append(learner.stats[learner.logged.index("charts/imputation_rmse")])
+        scores["imputation_rmse"] = torch.stack(errors)
+    return scores
+
+
+def check(args: Args) -> None:
+    """Refuse what cannot work, and name the flags that do nothing, before any training."""
+    for names in (
+        "num_seeds num_agents radius num_layers num_heads graph_width hidden_size",
+        "total_timesteps num_envs update_epochs num_minibatches eval_every eval_episodes",
+        "learning_rate clip_coef max_grad_norm",
+    ):
+        runlog.require(args, names, "above 0", lambda x: x > 0)
+    runlog.require(args, "seed num_obstacles collision_weight centring ent_coef", "0 or more", lambda x: x >= 0)
+    runlog.require(args, "gamma gae_lambda", "between 0 and 1", lambda x: 0 <= x <= 1)
+    runlog.require(args, "max_neighbours neighbourhood_size", "from 1 to 31", lambda x: 0 < x < envs.CANDIDATES)
+    runlog.require(args, "num_minibatches", f"at most --num-envs, {args.num_envs}", lambda x: x <= args.num_envs)
+    if args.lossy and args.imputer == "none" and args.update_rule == "all":
+        raise runlog.UserError("--update-rule all learns from lost steps too, so it needs an --imputer to fill them.")
+
+    with runlog.checking_input():
+        world = example_world(args)
+    steps = args.num_envs * world.episode_length
+    runlog.require(args, "total_timesteps", f"at least {steps}, the steps of a single update", lambda x: x >= steps)
+    if args.cuda_graphs and not world.capturable:
+        raise runlog.UserError("--cuda-graphs cannot record this world, since each of its steps uses the CPU. Leave it out.")
+
+    # The largest tensor is one layer's output for every edge of a rollout.
+    K, _, N, _ = world.observe().nodes.shape
+    width = max(K * args.num_heads * args.graph_width, args.hidden_size)
+    runlog.require_memory(4 * steps * N * width, "Lower --num-envs or --num-agents.")
+
+    idle = sensing.idle_flags(args)
+    if args.information != "graph":
+        idle |= dict.fromkeys(["num_layers", "num_heads", "graph_width"], "it is for --information graph")
+    if not args.lossy:
+        idle |= dict.fromkeys(["burst_length", "lose", "update_rule"], "no records are lost")
+    if args.imputer not in ("none", type(args).imputer) and (not args.lossy or args.update_rule == "drop"):
+        idle["imputer"] = "--update-rule drop imputes nothing" if args.lossy else "no records are lost"
+    runlog.name_idle_flags(args, idle)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Checkpoints
+
+
+def state_of(learners: list[Learner]) -> dict[str, Any]:
+    return {
+        "learners": [learner.state_dict() for learner in learners],
+        "adam": [learner.adam.state_dict()["state"] for learner in learners],
+    }
+
+
+def restore(learners: list[Learner], state: dict[str, Any]) -> None:
+    for learner, tensors, moments in zip(learners, state["learners"], state["adam"], strict=True):
+        load_weights(learner, tensors, str(learner.args.run_dir))
+        # Adam would keep the very tensors that it is given, and with them the checkpoint's file.
+        learner.adam.load_state_dict(learner.adam.state_dict() | {"state": copy.deepcopy(moments)})
+
+
+def load_weights(module: nn.Module, tensors: dict[str, Tensor], run_dir: str) -> None:
+    """Every tensor must have a place of its shape, and every place a tensor."""
+    ours = {name: tensor.shape for name, tensor in module.state_dict().items()}
+    theirs = {name: tensor.shape for name, tensor in tensors.items()}
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            raise runlog.other_code(run_dir, f"its networks differ at {name}")
+    module.load_state_dict(tensors)
+
+
+def probe(args: Args, actors: list[nn.Module]) -> dict[str, Tensor]:
+    """What the world and each seed's policy answer to fixed inputs. Code that answers otherwise did not train this run."""
+    with runlog.seeded(0), torch.device("cpu"):  # every machine has a CPU, and draws the same numbers on it
+        world = example_world(args)
+        answers = world.probe()
+
+        # Two steps of made-up readings, so that a GRU's memory counts, and so does every slot.
+        view = world.observe().map(lambda field: torch.stack([field, field], sensing.TIME_AXIS))
+        view = view._replace(
+            own=torch.randn(view.own.shape),
+            nodes=torch.randn(view.nodes.shape),
+            distance=torch.rand(view.distance.shape),
+            sensed=torch.rand(view.sensed.shape) < 0.8,
+        )
+        for k, actor in enumerate(actors):
+            logits, _ = copy.deepcopy(actor).cpu().eval()(view)
+            answers[f"policy of seed {k}"] = logits[:, 0, :8]  # a few agents are enough
+    return answers
+
+
+def load_actors(
+    saved: dict[str, Any], run_dir: str, schema: type[Args] | None = None, learner_class: type[Learner] | None = None
+) -> tuple[Args, list[nn.Module]]:
+    """The flags of an opened checkpoint, and every seed's actor. A baseline passes its own flags and Learner."""
+    schema = schema or RECIPES[saved["args"]["recipe"]]
+    names = {field.name for field in dataclasses.fields(schema)}
+    args = schema(**{name: value for name, value in saved["args"].items() if name in names})
+    vars(args).update(saved["args"])  # a variant may have more flags
+
+    actors = []
+    with runlog.seeded(0), runlog.checking_input():  # the caller's random numbers stay as they were
+        world = example_world(args)
+        for tensors in saved["state"]["learners"]:
+            actor = (learner_class or Learner).make_network(args, world, critic=False)
+            weights = {name.removeprefix("actor."): x for name, x in tensors.items() if name.startswith("actor.")}
+            load_weights(actor, weights, run_dir)
+            actors.append(actor)
+    runlog.check_probe(saved, partial(probe, args, actors), run_dir)
+    return args, actors
 
 
 def main() -> None:
-    runlog.cli(train, PaperArgs if runlog.peek("recipe") == "paper" else Args)
+    # --recipe is read first, since it sets the other flags' defaults. A misspelt one is left for the parser to name.
+    recipe = runlog.peek("recipe") or "tuned"
+    runlog.cli(train, RECIPES.get(recipe, RECIPES["tuned"]))
 
 
 if __name__ == "__main__":

@@ -3,30 +3,33 @@
     python play.py runs/<name> --num-agents 15 --gif fifteen.gif
 
 The last line printed is one JSON object, with a value for each seed under each key of summary.json's `eval`.
+A training script is imported only when a run needs it, so this file also works beside an edited copy of one of them.
 """
 
+import copy
 import dataclasses
+import importlib
 import json
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import tyro
-from torch import Tensor
+from torch import Tensor, nn
 
-import baselines_offpolicy
-import baselines_onpolicy
-import draw
 import envs
-import ia_marl
-import informarl
 import runlog
-import sensing
 from runlog import UserError, given
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    import informarl
+
 Point = Sequence[float]
+Scores = dict[str, Tensor]
 
 
 @dataclasses.dataclass
@@ -59,112 +62,167 @@ class Args:
 
 
 NAVIGATION_SCRIPTS = ("informarl", "baselines_onpolicy", "baselines_offpolicy")
-NAVIGATION_FLAGS = ("num_agents", "num_obstacles", "random_obstacles", "arena_size", "hide_neighbours")
+SIZE_FLAGS = ("num_agents", "num_obstacles", "random_obstacles", "arena_size")
+FILMED_EPISODES = 3
 
 
-def load_actors(saved: dict[str, Any]) -> list[Any]:
-    if saved["script"] == "informarl":
-        return informarl.load_actors(saved)
-    script: Any = baselines_onpolicy if saved["script"] == "baselines_onpolicy" else baselines_offpolicy
-    return informarl.load_actors(saved, script.flags(saved["args"]["algo"], saved["args"]["recipe"]), script.network)
+def open_run(run_dir: str | Path) -> dict[str, Any]:
+    saved = runlog.load_checkpoint(run_dir)
+    done = runlog.progress(saved)
+    total = saved["args"]["total_timesteps"]
+    if done < total:
+        print(f"Note: {run_dir} has not finished. Its log ends at step {done:,} of {total:,}.", file=sys.stderr)
+    return saved
 
 
-def has_one_size(args: informarl.Args) -> bool:
+def load_actors(saved: dict[str, Any], run_dir: str | Path) -> tuple["informarl.Args", list[nn.Module]]:
+    """The flags of a navigation run and each seed's actor, as built by the one of our scripts that trained it."""
+    assert saved["script"] in NAVIGATION_SCRIPTS  # a run folder never chooses other code to run
+    return importlib.import_module(saved["script"]).load_actors(saved, str(run_dir))
+
+
+def has_one_size(trained: "informarl.Args") -> bool:
     """EMP attends to every entity, however many. The other global methods lay them end to end."""
-    return args.information == "global" and getattr(args, "algo", "") != "emp"
+    return trained.information == "global" and getattr(trained, "algo", "") != "emp"
 
 
-def score_navigation(args: Args, saved: dict[str, Any]) -> tuple[dict[str, Tensor], list[Any]]:
-    if args.against:
-        raise UserError(f"--against is for tag, and {args.run_dir} is a navigation run. Leave it out.")
-    actors = load_actors(saved)
-    trained = actors[0].args
-    changes: dict[str, Any] = {name: getattr(args, name) for name in NAVIGATION_FLAGS[:4] if given(args, name)}
+def settings_to_test(args: Args, trained: "informarl.Args") -> "informarl.Args":
+    """The flags of training, with the changes that were asked for."""
+    changes = {name: getattr(args, name) for name in SIZE_FLAGS if given(args, name)}
     if "num_obstacles" in changes:  # a number that is asked for is that number, unless it is asked to vary
         changes["random_obstacles"] = args.random_obstacles
     if args.hide_neighbours:
         changes["radius"] = 0.0
-    world = dataclasses.replace(trained, **changes)
-    resized = (world.num_agents, world.num_obstacles) != (trained.num_agents, trained.num_obstacles)
+    tested = copy.copy(trained)  # dataclasses.replace would drop a variant's own flags
+    vars(tested).update(changes)
+
+    resized = tested.num_agents != trained.num_agents or tested.num_obstacles != trained.num_obstacles
     if (resized and has_one_size(trained)) or (args.hide_neighbours and trained.information == "global"):
         raise UserError(
             f"This policy reads every entity of a world with {trained.num_agents} agents and {trained.num_obstacles} "
             "obstacles, and works in no other. Train one at the new size, or use --information graph, which takes any."
         )
+    return tested
+
+
+def score_navigation(args: Args, saved: dict[str, Any]) -> tuple[Scores, list["Image"]]:
+    import informarl
+    import sensing
+
+    if args.against:
+        raise UserError(f"--against is for tag, and {args.run_dir} is a navigation run. Leave it out.")
+    trained, actors = load_actors(saved, args.run_dir)
+    tested = settings_to_test(args, trained)
+
     with runlog.checking_input():
-        informarl.make_env(world, 1)
-        claims = 256 * world.num_agents * max(4096, world.num_agents) * (world.env_id != "target")
-        runlog.require_memory(
-            claims + 2e4 * (world.num_agents + world.num_obstacles), "Lower --num-agents or --num-obstacles."
-        )
-        rows = [informarl.evaluate(actor, world, args.episodes, args.seed) for actor in actors]
-    frames: list[Any] = []
+        informarl.make_world(tested, 1)  # it refuses a size that does not fit the arena
+        # The largest tensor holds the offsets that each body looks at. Where goals have no owner, an agent looks at
+        # the offset from each teammate that it senses to every place.
+        bodies = max(tested.num_agents + tested.num_obstacles, informarl.AGENTS_AT_ONCE)
+        offsets = envs.CANDIDATES if tested.env_id == "target" else sensing.CLAIM_REACH * tested.num_agents
+        runlog.require_memory(4 * bodies * offsets * 2, "Lower --num-agents or --num-obstacles.")
+        rows = [informarl.evaluate(actor, tested, args.episodes, args.seed) for actor in actors]
 
-    def snapshot(env: envs.Navigation) -> None:
-        entities, index, _, sensed = sensing.neighbours(env.scene, world)
-        ends = envs.pick(entities, index)[..., 0]  # (N, K, 2)
-        edges = torch.stack([env.scene.pos[:, None, :, 0].expand_as(ends), ends], 2)[sensed[..., 0]]
-        frames.append(draw.frame(env, radius=world.radius if world.information != "global" else None, edges=edges))
-
-    for k in range(3 if args.gif else 0):
-        informarl.evaluate(actors[0], world, 1, args.seed + k, watch=snapshot)
-    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}, frames
+    frames = film_navigation(actors[0], tested, args.seed) if args.gif else []
+    return informarl.by_seed(rows), frames
 
 
-def score_ia_marl(args: Args, saved: dict[str, Any]) -> tuple[dict[str, Tensor], list[Any]]:
+@torch.no_grad()
+def film_navigation(actor: nn.Module, tested: "informarl.Args", seed: int) -> list["Image"]:
+    """A picture of each step, with the agents' sensing radii and edges."""
+    import draw
+    import informarl
+    import sensing
+
+    world = informarl.make_world(tested, 1)
+    if not isinstance(world, sensing.NavigationWorld):
+        raise UserError("--gif draws this project's navigation tasks only. Leave it out.")
+    radius = None if tested.information == "global" else tested.radius
+
+    frames = []
+    for episode in range(FILMED_EPISODES):
+        with runlog.seeded(seed + episode):
+            world.draw()
+        world.reset()
+        memory = None
+        for _ in range(world.episode_length):
+            action, memory = informarl.act(actor, world.observe(), memory, explore=False)
+            world.step(action)
+
+            edges = sensing.neighbours(world.env.scene, tested)
+            starts = world.env.scene.pos[:, None].expand_as(edges.offset)  # (N, K, 2, 1)
+            segments = torch.stack([starts, starts + edges.offset], 2)[..., 0]  # (N, K, 2 ends, 2)
+            frames.append(draw.frame(world.env, radius=radius, edges=segments[edges.sensed[..., 0]]))
+    return frames
+
+
+def score_ia_marl(args: Args, saved: dict[str, Any]) -> tuple[Scores, list["Image"]]:
+    import ia_marl
+
     agents = ia_marl.load_agents(args.run_dir, saved)
-    team = len(agents.spaces[0])
-    for name in NAVIGATION_FLAGS:
-        if given(args, name) and not (name == "num_agents" and args.num_agents == team):
+    team = len(agents.obs_sizes)
+    for name in *SIZE_FLAGS, "hide_neighbours":
+        as_trained = name == "num_agents" and args.num_agents == team
+        if given(args, name) and not as_trained:
             raise UserError(
                 f"{runlog.flag(name)} is for navigation runs. This one has a network for each of its {team} agents, "
                 "so it works only in the world that it was trained in. Train another for another size."
             )
     if args.gif and agents.args.env_id not in ("speaker_listener", "tag"):
         raise UserError(f"--gif draws this project's scenarios only, not {agents.args.env_id}. Leave it out.")
+
     with runlog.checking_input():
         opponents = ia_marl.load_opponents(dataclasses.replace(agents.args, against=args.against))
         scores, _ = ia_marl.evaluate(agents, opponents, args.episodes, args.seed)
-    frames: list[Any] = []
+    if not args.gif:
+        return scores, []
 
-    def drawing(obs: Tensor) -> Tensor:  # with --against, our predators chase their prey
+    import draw
+
+    frames = []
+    env, play = ia_marl.make_env(agents.args, agents.args.num_seeds)
+
+    def draw_and_act(obs: Tensor) -> Tensor:
         frames.append(draw.frame(env))
         actions = agents.act(obs)
-        return torch.cat([actions[:-1], opponents[-1].act(obs)[-1:]]) if opponents else actions
+        if not opponents:
+            return actions
+        their_actions = opponents[-1].act(obs)
+        return torch.cat([actions[:-1], their_actions[-1:]])  # our predators chase their prey, who is the last agent
 
-    for k in range(3 if args.gif else 0):
-        env, play = ia_marl.make_env(agents.args, agents.args.num_seeds)
-        with runlog.seeded(args.seed + k):
-            play(drawing)
+    for episode in range(FILMED_EPISODES):
+        with runlog.seeded(args.seed + episode):
+            play(draw_and_act)
     return scores, frames
 
 
-def open_run(run_dir: str | Path) -> dict[str, Any]:
-    saved = runlog.load_checkpoint(run_dir)
-    if (done := runlog.progress(saved)) < (total := saved["args"]["total_timesteps"]):
-        print(f"Note: {run_dir} has not finished. Its log ends at step {done:,} of {total:,}.", file=sys.stderr)
-    return saved
-
-
+@runlog.entry_point
 def score(args: Args) -> dict[str, list[float | None]]:
+    """Print the run's scores, and return each with a value for every seed."""
     runlog.require(args, "episodes num_agents arena_size", "above 0", lambda x: x > 0)
     runlog.require(args, "seed num_obstacles", "0 or more", lambda x: x >= 0)
     gif = None if args.gif is None else Path(args.gif).expanduser()
     if gif is not None and (gif.exists() or not gif.parent.is_dir()):
         raise UserError(f"--gif needs a new file in a folder that exists, and {gif} is not that. Choose another name.")
+
     saved = open_run(args.run_dir)
-    scores, frames = (score_navigation if saved["script"] in NAVIGATION_SCRIPTS else score_ia_marl)(args, saved)
+    if saved["script"] in NAVIGATION_SCRIPTS:
+        scores, frames = score_navigation(args, saved)
+    else:
+        scores, frames = score_ia_marl(args, saved)
+
     if gif is not None:
         with gif.open("xb") as file:
             frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=100, loop=0)
     for name, values in scores.items():
         values[saved["diverged"]] = torch.nan
         print(f"{name:<32}{values.nanmean():9.3f}")
-    print(json.dumps(runlog.plain(scores)))
-    return runlog.plain(scores)
+    result = runlog.plain(scores)
+    print(json.dumps(result))
+    return result
 
 
-def numbers(name: str, value: Any, *shape: int, limit: float = 2000) -> Tensor:
+def numbers(name: str, value: object, *shape: int, limit: float = 2000) -> Tensor:
     """A reading as a float tensor of the given shape, in which -1 stands for any count."""
     try:
         x = torch.as_tensor(value, dtype=torch.float32)
@@ -184,7 +242,8 @@ class Robot:
 
     moves = envs.MOVES  # the direction of the force for each action
 
-    def __init__(self, actor: informarl.Network) -> None:
+    def __init__(self, args: "informarl.Args", actor: nn.Module) -> None:
+        self.args = args
         self.actor = actor
         self.reset()
 
@@ -208,28 +267,44 @@ class Robot:
         (position, velocity); `landmarks` are the sensed goals and the nearest one (Coverage), the centre (Formation)
         or the two ends (Line); and `team_size` is the number of agents in all, sensed or not.
         """
-        args, task = self.actor.args, self.actor.args.env_id
+        import informarl
+        import sensing
+
+        args = self.args
+        task = args.env_id
+
+        # 1. Check the readings. The robot itself becomes agent 0 of the team.
         me = [numbers("position", position, 2), numbers("velocity", velocity, 2)]
-        marks = numbers("landmarks", landmarks, {"formation": 1, "line": 2}.get(task, -1), 2)
         if task == "target":
             me.append(numbers("goal", () if goal is None else goal, 2))
-        team = torch.cat([torch.stack(me)[None], numbers("agents", agents, -1, len(me), 2)])
-        if task != "target" and (goal is not None or not len(marks) or (team_size or 0) < len(team)):
-            raise ValueError(f"A {task} policy takes `landmarks` and `team_size` (at least {len(team)} here), and no `goal`.")
-        if task == "target":  # other `landmarks` are goals whose owners are out of range
-            marks = torch.cat([team[:, 2], marks])
+        others = numbers("agents", agents, -1, len(me), 2)
+        team = torch.cat([torch.stack(me)[None], others])
+        positions, velocities, *goals = team.unbind(1)
         things = numbers("obstacles", obstacles, -1, 2)
-        everything = args.num_agents, args.num_obstacles, {"formation": 1, "line": 2}.get(task, args.num_agents)
-        if has_one_size(args) and (len(team), len(things), len(marks)) != everything:
+
+        all_marks = sensing.count_landmarks(args)
+        marks = numbers("landmarks", landmarks, all_marks if task in ("formation", "line") else -1, 2)
+        if task == "target":  # any `landmarks` are goals whose owners are out of range
+            marks = torch.cat([*goals, marks])
+        elif goal is not None or len(marks) == 0 or team_size is None or team_size < len(team):
+            raise ValueError(f"A {task} policy takes `landmarks` and `team_size` (at least {len(team)} here), and no `goal`.")
+
+        complete = len(team) == args.num_agents and len(things) == args.num_obstacles and len(marks) == all_marks
+        if has_one_size(args) and not complete:
             raise ValueError(
-                "This policy needs all {} agents, itself included, {} obstacles and {} goals.".format(*everything)
+                f"This policy needs all {args.num_agents} agents, itself included, {args.num_obstacles} obstacles "
+                f"and {all_marks} goals."
             )
-        view, moves = sensing.sense(
-            envs.Scene(*(x[..., None] for x in (team[:, 0], team[:, 1], marks, things))), args, team_size
-        )
-        memory = None if self.memory is None else self.memory.repeat(1, len(team), 1)  # only row 0, its own, is used
+
+        # 2. Sense and act as in a simulated world that holds these things alone.
+        scene = envs.Scene(positions[..., None], velocities[..., None], marks[..., None], things[..., None])
+        view, moves = sensing.sense(scene, args, team_size)
+        memory = self.memory
+        if memory is not None:
+            memory = memory.repeat(1, len(team), 1)  # the network wants a row for each agent, but only row 0 is used
         action, memory = informarl.act(self.actor, view, memory, explore=False)
-        self.memory = None if memory is None else memory[:, :1]
+        if memory is not None:
+            self.memory = memory[:, :1]
         return int(moves.gather(2, action)[0, 0])
 
 
@@ -240,25 +315,40 @@ def load_policy(run_dir: str | Path, seed: int = 0) -> Callable[..., Any]:
     observation is flat; it returns the action as a list in [-1, 1], or for a Discrete space its index from 0.
     """
     saved = open_run(run_dir)
-    if seed not in range(saved["args"]["num_seeds"]) or seed in saved["diverged"]:
-        raise UserError(f"{run_dir} has {saved['args']['num_seeds']} seeds, counted from 0; {saved['diverged']} diverged.")
-    if saved["args"].get("static_graph"):
-        raise UserError(f"{run_dir} keeps the whole team's first graph, so no robot can run it alone. Train a dynamic GPG.")
+    num_seeds = saved["args"]["num_seeds"]
+    if seed not in range(num_seeds) or seed in saved["diverged"]:
+        raise UserError(f"{run_dir} has {num_seeds} seeds, counted from 0; {saved['diverged']} diverged.")
+
     if saved["script"] in NAVIGATION_SCRIPTS:
-        return Robot(load_actors(saved)[seed])
+        if saved["args"].get("static_graph"):
+            raise UserError(
+                f"{run_dir} keeps the whole team's first graph, so no robot can run it alone. Train a dynamic GPG."
+            )
+        args, actors = load_actors(saved, run_dir)
+        return Robot(args, actors[seed])
+
+    import ia_marl
+
     agents = ia_marl.load_agents(str(run_dir), saved)
-    obs_sizes, action_sizes, discrete = agents.spaces
+    obs_sizes = agents.obs_sizes
 
     def policy(agent: int, observation: Sequence[float]) -> list[float] | int:
         if agent not in range(len(obs_sizes)):
             raise ValueError(f"`agent` counts from 0 to {len(obs_sizes) - 1}, in the environment's order, not {agent!r}.")
-        obs = torch.zeros(len(obs_sizes), max(obs_sizes), agents.args.num_seeds)
-        obs[agent, : obs_sizes[agent], seed] = numbers("observation", observation, obs_sizes[agent], limit=torch.inf)
-        action = agents.act(obs)[agent, : action_sizes[agent], seed]
-        return int(action.argmax()) if discrete[agent] else action.tolist()
+        # All agents of all seeds act at once, so the other places stay zero.
+        size = obs_sizes[agent]
+        obs = torch.zeros(len(obs_sizes), max(obs_sizes), num_seeds)
+        obs[agent, :size, seed] = numbers("observation", observation, size, limit=torch.inf)
+        action = agents.act(obs)[agent, : agents.action_sizes[agent], seed]
+        return int(action.argmax()) if agents.discrete[agent] else action.tolist()
 
     return policy
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """A variant scores its own runs by calling this once it has made its changes (docs/extending.md)."""
     runlog.cli(score, Args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,16 +1,23 @@
-"""What each agent of a navigation task senses, turned into the numbers that InforMARL's networks read.
+"""The world as InforMARL's learner meets it, and what each agent of a navigation task senses.
 
-    neighbours       the edges: which entities lie within an agent's radius
-    paper_features   the paper's local observation and node features
-    tuned_features   the same readings as seen from the agent's goal direction, and magnified at close range
-    claim            tuned, where goals have no owner: the place that an agent picks from what it senses
+    View, World       all that the learner knows of a world; implement World to train in another
+    NavigationWorld   envs.Navigation as a World: senses, training reward and scripted yardsticks
+
+    sense             a scene -> each agent's View, by way of
+      neighbours        the edges: which entities lie within an agent's radius
+      paper_features    the paper's local observation and node features
+      tuned_features    the same readings as seen from the agent's goal direction, and magnified at close range
+      claim             tuned, where goals have no owner: the place that an agent picks from what it senses
 
 Nothing is learnt here, and nothing outside an agent's radius reaches it, but for its own goal or the task's landmarks.
-The work is done with the B worlds as the last axis, as in envs.py; a View has the features last, as nn.Linear wants.
+Shapes: B worlds, N agents, K neighbours, V entities, O own features, F features of a neighbour.
+The work is done with B as the last axis, as in envs.py. A View has the features last, as nn.Linear wants.
 """
 
 import math
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -18,84 +25,347 @@ from torch import Tensor
 
 import envs
 
-CLAIM_REACH = 16  # an agent weighs at most this many agents, and as many goals, when it picks a place
+TYPES = ("agent", "goal", "obstacle")  # a neighbour's features end with its type, one-hot, in this order
+TIME_AXIS = -4  # counted from the end, these two hold for every field of a View
+EPISODE_AXIS = -3
 
 
 class View(NamedTuple):
-    """The graph at one step. Edge k of agent i comes from its k-th nearest entity; a rollout adds a time axis before B."""
+    """The graph at one step. Edge k of agent i comes from its k-th nearest entity. A rollout adds a time axis before B."""
 
     own: Annotated[Tensor, "B N O"]  # the local observation
-    nodes: Annotated[Tensor, "K B N F"]  # the neighbour as the agent sees it; the last three numbers are its type
+    nodes: Annotated[Tensor, "K B N F"]  # the neighbour as the agent sees it, ending with its type
     distance: Annotated[Tensor, "K B N 1"]  # e_ij
     sensed: Annotated[Tensor, "K B N 1"]  # False for an empty slot, whose other fields are all zero
     sender: Annotated[Tensor, "K B N 1"]  # the neighbour's number: agents first, then obstacles, then goals
 
+    def map(self, change: Callable[[Tensor], Tensor]) -> "View":
+        """The same change to every field."""
+        return View(*(change(field) for field in self))
 
-def flat(view: View) -> Annotated[Tensor, "... N O+K*F"]:
-    """For networks without a graph: the local observation and the neighbours' features, laid end to end."""
-    return torch.cat([view.own, *view.nodes], -1) if len(view.nodes) else view.own
+    def as_one_step(self) -> "View":
+        """With a time axis of length 1, since networks read sequences."""
+        return self.map(lambda field: field.unsqueeze(TIME_AXIS))
+
+    def without_last_step(self) -> "View":
+        """Of a rollout's T + 1 views, the T in which the agents acted."""
+        return self.map(lambda field: field.narrow(TIME_AXIS, 0, field.shape[TIME_AXIS] - 1))
+
+    def flat(self) -> Annotated[Tensor, "... N O+K*F"]:
+        """For networks without a graph: the local observation and the neighbours' features, laid end to end."""
+        if len(self.nodes) == 0:
+            return self.own
+        return torch.cat([self.own, *self.nodes], -1)
 
 
-def neighbours(scene: envs.Scene, args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Every entity's position (V, 2, B), and each agent's edges: index, distance and whether sensed, each (N, K, B).
+class World(Protocol):
+    """B episodes that run side by side. To train in a world of your own, return one from informarl.make_world.
 
-    Edges only ever end at an agent, so a goal or an obstacle cannot relay anything.
+    The learner plays a batch of episodes like this, and reads every size but those below from a View:
+
+        world.draw()
+        world.reset()
+        for _ in range(world.episode_length):
+            rewards = world.step(policy(world.observe()))
+        world.observe()  # the critic values the state after the last step
+        world.metrics()
+
+    Draw random numbers from torch alone, and --seed and --resume stay exact. Keep inputs near the range -1 to 1, and
+    return new tensors on each call. A world without distances or senders gives zeros for them, and needs one layer.
     """
-    # Goals cannot be hit, so the tuned features spend no edge on them. The slides' neighbourhood input has none either.
-    with_goals = args.features == "paper" and args.information != "neighbourhood"
-    entities = torch.cat([scene.pos, scene.obstacles, scene.landmarks][: 2 + with_goals])
-    counts = {"graph": args.max_neighbours, "global": len(entities), "local": 0, "neighbourhood": args.neighbourhood_size}
-    count, radius = counts[args.information], envs.ABSENT / 2 if args.information == "global" else args.radius
+
+    num_actions: int  # an action is a whole number below this
+    episode_length: int  # the last step is a time limit
+    capturable: bool  # --cuda-graphs may record all but `draw`: shapes are fixed, and nothing waits for the CPU
+
+    def draw(self) -> None:
+        """Choose how the next B episodes start. A capturable world writes that into the same tensors each time."""
+
+    def reset(self) -> None:
+        """Go to the start that was drawn last."""
+
+    def observe(self) -> View:
+        """What each agent senses now. O and F must not depend on the team's size, but N and K may."""
+
+    def step(self, actions: Annotated[Tensor, "B N 1"]) -> Annotated[Tensor, "B N 1"]:
+        """Act on the last View. Returns the reward that each agent trains on, with any shaping."""
+
+    def returns(self) -> Tensor:
+        """The score of each agent and episode so far, without shaping. Its mean is the training curve."""
+
+    def metrics(self) -> dict[str, Annotated[Tensor, "B"]]:
+        """The scores of the finished episodes. One is called `return`."""
+
+    def yardsticks(self) -> dict[str, Annotated[Tensor, "B"]]:
+        """The scores of scripted players in the episodes that were drawn last, to print beside the policy's. May be {}."""
+
+    def probe(self) -> dict[str, Tensor]:
+        """A few answers to fixed inputs, by which a checkpoint tells this world from an edited one. May be {}.
+
+        It is called on the CPU, with torch's random numbers fixed.
+        """
+
+
+@dataclass
+class WorldArgs:
+    """The flags of a navigation task, and of what its agents sense."""
+
+    env_id: Literal["target", "coverage", "formation", "line"] = "target"
+    """the task"""
+    num_agents: int = 3
+    """agents in training; play.py tests any other number"""
+    num_obstacles: int = 3
+    """obstacles in each episode"""
+    random_obstacles: bool = False
+    """draw each episode's number of obstacles from 0 to --num-obstacles"""
+    arena_size: float = 1.0
+    """agents start within this distance of the centre along each axis"""
+    radius: float = 1.0
+    """how far an agent senses"""
+    information: Literal["graph", "global", "local", "neighbourhood"] = "graph"
+    """the graph, or a control without one that reads every entity (with --gru, RMAPPO), none, or the nearest few"""
+    neighbourhood_size: int = 3
+    """how many entities --information neighbourhood reads"""
+    max_neighbours: int = 5
+    """an agent attends to at most this many of the entities within its radius, nearest first"""
+    features: Literal["tuned", "paper"] = "tuned"
+    """how readings become inputs (sensing.py)"""
+    collision_weight: float = 10.0
+    """the cost of a collision in training; it is scored at 5"""
+    centring: float = 5.0
+    """in Formation, a further bonus in training: this much at a place's centre, falling to 0 at its rim"""
+
+
+def idle_flags(args: WorldArgs) -> dict[str, str]:
+    """The flags above that do nothing beside the others, each with the reason."""
+    idle = {}
+    if args.information != "graph":
+        idle["max_neighbours"] = "it is for --information graph"
+    if args.information != "neighbourhood":
+        idle["neighbourhood_size"] = "it is for --information neighbourhood"
+    if args.information in ("global", "local"):
+        idle["radius"] = f"--information {args.information} has no radius"
+    if args.env_id != "formation":
+        idle["centring"] = "it is for --env-id formation"
+    if args.num_obstacles == 0:
+        idle["random_obstacles"] = "there are no obstacles"
+    return idle
+
+
+SCORED_COLLISION_COST = 5
+SMALL_WORLD = 2 * envs.CANDIDATES  # with more entities than this, envs.nearest looks at the nearest few alone
+
+
+class NavigationWorld:
+    """Target, Coverage, Formation or Line, as a World."""
+
+    def __init__(self, args: WorldArgs, batch: int) -> None:
+        self.args = args
+        self.env = envs.Navigation(
+            batch, args.env_id, args.num_agents, args.num_obstacles, args.random_obstacles, args.arena_size
+        )
+        self.start: envs.Scene | None = None
+        self.num_actions = len(envs.MOVES)
+        self.episode_length = envs.EPISODE_LENGTH
+
+        entities = args.num_agents + args.num_obstacles
+        if senses_goals(args):
+            entities += count_landmarks(args)
+        require_readable(args, entities)
+        # Matching agents to places, and searching a crowd, both run on the CPU.
+        self.capturable = args.env_id == "target" and entities <= SMALL_WORLD
+
+    def draw(self) -> None:
+        fresh = self.env.reset()
+        if self.start is None:
+            self.start = fresh
+            return
+        for kept, new in zip(self.start, fresh, strict=True):
+            kept.copy_(new)
+
+    def reset(self) -> None:
+        assert self.start is not None, "call draw() first"
+        self.env.place(self.start.pos, self.start.landmarks, self.start.obstacles)
+
+    def observe(self) -> View:
+        view, self.moves = sense(self.env.scene, self.args)
+        return view
+
+    def step(self, actions: Annotated[Tensor, "B N 1"]) -> Annotated[Tensor, "B N 1"]:
+        # Each agent numbers the actions in its own frame. `moves` turns them into the simulator's numbers.
+        moves = self.moves.gather(2, actions)[..., 0].T  # (N, B)
+        _, reward = self.env.step(moves)
+
+        extra_cost = self.args.collision_weight - SCORED_COLLISION_COST
+        reward = reward - extra_cost * self.env.touches
+        if self.args.env_id == "formation":  # its places sway, so an agent on the rim of one soon slips off
+            centred = (1 - self.env.to_go / envs.ON_GOAL).relu()  # 1 at a place's centre, 0 from its rim outwards
+            reward = reward + self.args.centring * centred
+        return reward.T[..., None]
+
+    def returns(self) -> Tensor:
+        return self.env.returns
+
+    def metrics(self) -> dict[str, Annotated[Tensor, "B"]]:
+        return self.env.metrics()
+
+    def yardsticks(self) -> dict[str, Annotated[Tensor, "B"]]:
+        """Scripts that ignore everyone. One is told its place. The other shows how far `claim` goes with no network."""
+        scripts = ["told"]
+        if self.args.features == "tuned" and self.args.env_id != "target":
+            scripts.append("claiming")
+
+        scores = {}
+        for script in scripts:
+            self.reset()
+            for _ in range(self.episode_length):
+                place = self.env.goal
+                if script == "claiming":
+                    place, _ = claim(self.env.scene, self.args, self.args.num_agents)
+                self.env.step(self.env.script(place))
+            for name, score in self.metrics().items():
+                scores[f"{script}_script_{name}"] = score
+        return scores
+
+    def probe(self) -> dict[str, Tensor]:
+        """What agent 0 senses, does and earns in short episodes that start on its place, in a collision, or anywhere."""
+        on_place, colliding = slice(0, 10), slice(10, 20)  # of 25 episodes
+        world = type(self)(self.args, 25)
+        pos, _, landmarks, obstacles = world.env.reset()
+        nudge = envs.uniform(3, 0.08, 25)  # about the size of a body, so that some touch and some just miss
+        pos[0, :, on_place] = (world.env.goal[0] + nudge[0])[:, on_place]
+        pos[1:2, :, colliding] = (pos[0] + nudge[1])[:, colliding]
+        obstacles[:1, :, colliding] = (pos[0] + nudge[2])[:, colliding]
+        world.env.place(pos, landmarks, obstacles)
+
+        # Only a few steps, since each collision magnifies the differences in rounding between machines.
+        actions = torch.randint(self.num_actions, (25, self.args.num_agents, 1))
+        views = []
+        rewards = []
+        for _ in range(3):
+            views.append(world.observe())
+            rewards.append(world.step(actions)[:, 0])
+        moving = views[1]
+        return {
+            "sensing": torch.cat([moving.flat(), *moving.distance], -1)[:, 0],
+            "physics": world.env.scene.pos[0],
+            "reward": torch.cat(rewards, 1),
+            "episode length": torch.tensor(float(self.episode_length)),
+        }
+
+
+def require_readable(args: WorldArgs, entities: int) -> None:
+    if args.information == "global" and entities > SMALL_WORLD:
+        raise ValueError(
+            f"A policy that reads every entity takes at most {SMALL_WORLD}, and this world has {entities}. "
+            "Lower --num-agents or --num-obstacles, or use InforMARL's graph."
+        )
+
+
+def count_landmarks(args: WorldArgs) -> int:
+    """Formation has its centre, Line its two ends, and the other tasks a goal for each agent."""
+    return {"formation": 1, "line": 2}.get(args.env_id, args.num_agents)
+
+
+def senses_goals(args: WorldArgs) -> bool:
+    """Goals cannot be hit, so the tuned features spend no edge on them. The slides' neighbourhood input has none either."""
+    return args.features == "paper" and args.information != "neighbourhood"
+
+
+class Edges(NamedTuple):
+    """Each agent's K nearest entities, nearest first."""
+
+    entity: Annotated[Tensor, "N K B"]  # its number: agents first, then obstacles, then goals
+    offset: Annotated[Tensor, "N K 2 B"]  # p_j - p_i
+    distance: Annotated[Tensor, "N K B"]
+    sensed: Annotated[Tensor, "N K B"]  # within the radius
+
+
+def neighbours(scene: envs.Scene, args: WorldArgs) -> Edges:
+    """Edges only ever end at an agent, so a goal or an obstacle cannot relay anything."""
+    kinds = [scene.pos, scene.obstacles]
+    if senses_goals(args):
+        kinds.append(scene.landmarks)
+    entities = torch.cat(kinds)  # (V, 2, B)
+    require_readable(args, len(entities))  # a robot's readings come here without a NavigationWorld
+
+    count = {
+        "graph": args.max_neighbours,
+        "global": len(entities),
+        "local": 0,
+        "neighbourhood": args.neighbourhood_size,
+    }[args.information]
     index, distance = envs.nearest(scene.pos, entities, count, skip_self=True)
     if args.information == "neighbourhood":  # its input has a fixed width, however few entities there are
-        missing = (0, 0, 0, count - index.shape[1])
-        index, distance = F.pad(index, missing), F.pad(distance, missing, value=math.inf)
-    return entities, index, distance, distance < radius
+        empty_slots = (0, 0, 0, count - index.shape[1])
+        index = F.pad(index, empty_slots)
+        distance = F.pad(distance, empty_slots, value=math.inf)
+
+    radius = args.radius
+    if args.information == "global":
+        radius = envs.ABSENT / 2  # everything but the obstacles that this episode does not have
+    offset = envs.pick(entities, index) - scene.pos[:, None]
+    return Edges(index, offset, distance, distance < radius)
 
 
-def polygon_turn(offsets: Annotated[Tensor, "N A 2 B"], present: Tensor, corners: int) -> Annotated[Tensor, "N 1 B"]:
-    """Each agent's guess of the turn of Formation's polygon, from the offsets to the centre of those that it senses."""
-    least, phase = envs.least_bearing(offsets), corners * offsets[:, :, 1].atan2(offsets[:, :, 0])
-    # The agent of least bearing sets the turn. From across the ring it can be out of range; the others then average.
-    average = (phase.sin() * present).sum(1, True).atan2((phase.cos() * present).sum(1, True)) / corners
-    # The clamp draws that agent near the x axis, where it can hold the radius without swaying the whole polygon.
-    return least.where(least < math.pi / corners, average).clamp(0, 0.36)
+def of_agents(x: Annotated[Tensor, "N 2 B"], edges: Edges) -> Annotated[Tensor, "N K 2 B"]:
+    """x of each neighbour that is an agent, and zero for the others."""
+    with_zero_row = F.pad(x, (0, 0, 0, 0, 0, 1))
+    return envs.pick(with_zero_row, edges.entity.clamp(max=len(x)))
 
 
-def claim(scene: envs.Scene, args: Any, team_size: int) -> tuple[Annotated[Tensor, "N 2 B"], Annotated[Tensor, "N B"]]:
-    """Each agent shares out the places that it knows among the agents that it senses, and heads for its own share.
+class Features(NamedTuple):
+    own: Annotated[Tensor, "N O B"]
+    nodes: list[Annotated[Tensor, "N K _ B"]]  # the parts of a neighbour's features, but for its type
+    moves: Annotated[Tensor, "N 5 B"]  # the simulator's number for each action, as the agent numbers them
 
-    This is not the assignment behind the reward: agents sense different things, so two may claim one place. In
-    Coverage an agent may find every goal that it senses taken; it is then `searching`, and circles the arena's centre.
+
+def paper_features(scene: envs.Scene, args: WorldArgs, edges: Edges) -> Features:
+    """Own: v_i, p_i, goal_i - p_i. Node j: v_j - v_i, p_j - p_i, goal_j - p_i."""
+    N, _, B = scene.pos.shape
+    own = envs.local_observation(scene, args.env_id)
+    relative_velocity = of_agents(scene.vel, edges) - scene.vel[:, None]
+    relative_goal = edges.offset  # a thing with no goal of its own is its goal
+    if args.env_id == "target":
+        relative_goal = edges.offset + of_agents(scene.landmarks[:N] - scene.pos, edges)
+    moves = torch.arange(len(envs.MOVES))[:, None].expand(N, -1, B)
+    return Features(own, [relative_velocity, edges.offset, relative_goal], moves)
+
+
+class Frame:
+    """Each agent's turn or mirror image of the world that puts its goal in the first octant, 0 <= y <= x.
+
+    The physics and the five moves look the same in all eight frames, so one lesson then serves eight situations.
     """
-    pos, (N, _, B) = scene.pos, scene.pos.shape
-    radius = {"global": math.inf, "local": 0}.get(args.information, args.radius)
-    count = team_size if args.information == "global" else min(team_size, CLAIM_REACH)
-    index, distance = envs.nearest(pos, pos, count - 1, skip_self=True)
-    itself = torch.arange(N)[:, None, None].expand(N, 1, B)
-    index = torch.cat([itself, index.where(distance < radius, itself)], 1)  # (N, A, B): itself, then the nearest others
-    present = F.pad(distance < radius, (0, 0, 1, 0), value=True)
-    team = envs.pick(pos, index)  # (N, A, 2, B)
-    if args.env_id == "coverage":
-        index, distance = envs.nearest(pos, scene.landmarks, count)
-        places, known = envs.pick(scene.landmarks, index), distance < radius
-        known[:, :1] = True  # the nearest goal is part of the local observation
-    else:
-        turn: Tensor | float = 0.0
-        if args.env_id == "formation":  # the polygon turns with the agents, so each lays it out from those that it senses
-            turn = polygon_turn(envs.pick(pos + 0.03 * scene.vel, index) - scene.landmarks[0], present, team_size)
-        places = envs.slots(args.env_id, scene.landmarks, team_size, args.arena_size, turn).expand(N, -1, -1, -1)
-        known = torch.ones_like(places[:, :, 0], dtype=torch.bool)
-    # Squared distances favour paths that do not cross. An unsensed agent, or an unknown place, costs the same in
-    # every pairing, so it cannot sway the result.
-    cost = envs.length(places[:, None] - team[:, :, None]).square().where(known[:, None], 1e4) * present[:, :, None]
-    cost = F.pad(cost, (0, 0, 0, max(0, cost.shape[1] - cost.shape[2])), value=1e4)  # (N, A, P, B)
-    choice = envs.match(cost.movedim(3, 1).flatten(0, 1))[:, 0].view(N, 1, B)
-    searching = ~F.pad(known, (0, 0, 0, cost.shape[2] - known.shape[1])).gather(1, choice)
-    place = places.gather(1, choice.clamp(max=places.shape[1] - 1)[:, :, None].expand(-1, -1, 2, -1))[:, 0]
-    ahead = torch.stack([-pos[:, 1], pos[:, 0]], 1) - 0.5 * pos  # a third of a turn further round the centre
-    lookout = 0.45 * args.arena_size * ahead / envs.length(ahead).clamp(min=1e-6)[:, None]
-    return lookout.where(searching, place), searching[:, 0]
+
+    def __init__(self, to_goal: Annotated[Tensor, "N 2 B"]) -> None:
+        dx, dy = to_goal.abs().split(1, 1)
+        self.mirrored = to_goal < 0  # (N, 2, B): for each axis, whether to flip it
+        self.swapped = dx < dy  # (N, 1, B): whether x and y then change places
+        self.sign = torch.where(self.mirrored, -1.0, 1.0)
+
+    def __call__(self, vectors: Annotated[Tensor, "N K 2 B"]) -> Annotated[Tensor, "N K 2 B"]:
+        vectors = vectors * self.sign[:, None]
+        return torch.where(self.swapped[:, None], vectors.flip(2), vectors)
+
+    def moves(self) -> Annotated[Tensor, "N 5 B"]:
+        """The simulator's numbers for the frame's five moves: stay, +x, -x, +y, -y."""
+        # envs.MOVES has that order too: along axis a, move 1 + 2a goes forwards and move 2 + 2a backwards.
+        x_axis = self.swapped.long()  # the world's axis that is the frame's x
+        moves = [torch.zeros_like(x_axis)]
+        for axis in x_axis, 1 - x_axis:
+            mirrored = self.mirrored.gather(1, axis)
+            forwards = 1 + 2 * axis
+            backwards = forwards + 1
+            moves.append(torch.where(mirrored, backwards, forwards))
+            moves.append(torch.where(mirrored, forwards, backwards))
+        return torch.cat(moves, 1)
+
+
+# Pairs of (time, scale) for near_field. A time is the distance coasted per unit of speed: 0.075 in one step, 0.13 in
+# two, and 0.3 before coming to rest.
+LOOKS_AT_GOAL = ((0, 0.05), (0.075, 0.05), (0.13, 0.15), (0.3, 0.4))
+LOOKS_AT_NEIGHBOUR = ((0, 0.15), (0.075, 0.1), (0.15, 0.15), (0.25, 0.3))
 
 
 def near_field(offset: Tensor, velocity: Tensor, looks: tuple[tuple[float, float], ...]) -> list[Tensor]:
@@ -105,72 +375,156 @@ def near_field(offset: Tensor, velocity: Tensor, looks: tuple[tuple[float, float
     """
     features = []
     for time, scale in looks:
-        ahead = torch.add(offset, velocity, alpha=time) / scale  # (..., 2, B)
-        closeness = (1 + envs.length(ahead).square()).reciprocal().unsqueeze(-2)
+        ahead = torch.add(offset, velocity, alpha=time) / scale  # (N, K, 2, B): offset + time * velocity
+        closeness = (1 + envs.length(ahead).square()).reciprocal()  # 1 on the same spot, and 1/2 at `scale`
+        closeness = closeness.unsqueeze(2)  # (N, K, 1, B)
         features += [2 * closeness * ahead, closeness]
     return features
 
 
-def paper_features(scene: envs.Scene, args: Any, offset: Tensor, index: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """Own: v, p, goal - p. Node j: v_j - v_i, p_j - p_i, goal_j - p_i; a thing with no goal of its own is its goal."""
-    to_goal = of_agents(scene.landmarks[: len(scene.pos)] - scene.pos, index) if args.env_id == "target" else 0
-    return envs.local_observation(scene, args.env_id), [
-        of_agents(scene.vel, index) - scene.vel[:, None],
-        offset,
-        offset + to_goal,
-    ]
+def direction(to_goal: Annotated[Tensor, "N K 2 B"]) -> Annotated[Tensor, "N K 2 B"]:
+    """Nearly a unit vector from far away. It shrinks to zero on the goal, where a true direction would jump about."""
+    return to_goal / (0.3 + envs.length(to_goal).unsqueeze(2))
 
 
-def tuned_features(
-    scene: envs.Scene, args: Any, offset: Tensor, index: Tensor, team_size: int
-) -> tuple[Tensor, list[Tensor], Tensor]:
-    """Also returns each agent's frame: the turn or mirror image of the world that puts its goal in the first octant.
-
-    The physics and the five moves look the same in all eight frames, so one lesson then serves eight situations.
-    """
+def tuned_features(scene: envs.Scene, args: WorldArgs, edges: Edges, team_size: int) -> Features:
+    """The paper's readings in each agent's own Frame, with near_field in place of raw offsets, and no position."""
+    # 1. Where does each agent want to go? Only in Target does it know where its neighbours want to go, too.
+    searching = None
     if args.env_id == "target":
-        to_goal = scene.landmarks[: len(scene.pos)] - scene.pos
-        extra, their_goal = [], of_agents(to_goal, index)
+        to_goal = scene.landmarks[: len(scene.pos)] - scene.pos  # (N, 2, B)
+        their_goal = of_agents(to_goal, edges)
     else:
         place, searching = claim(scene, args, team_size)
-        to_goal, extra, their_goal = place - scene.pos, [searching[:, None]], torch.zeros_like(offset)
-    sign = 1.0 - 2.0 * (to_goal < 0)  # (N, 2, B)
-    swap = (to_goal[:, :1].abs() < to_goal[:, 1:].abs())[:, None]
+        to_goal = place - scene.pos
+        their_goal = torch.zeros_like(edges.offset)
 
-    def framed(x: Annotated[Tensor, "N K 2 B"]) -> Tensor:
-        x = x * sign[:, None]
-        return torch.where(swap, x.flip(2), x)
+    # 2. Turn every vector into the agent's frame.
+    frame = Frame(to_goal)
+    goal, velocity = frame(torch.stack([to_goal, scene.vel], 1)).split(1, 1)  # (N, 1, 2, B) each
+    offset = frame(edges.offset)  # (N, K, 2, B), as are the next two
+    closing = frame(of_agents(scene.vel, edges)) - velocity
+    their_heading = direction(frame(their_goal))
+    heading = direction(goal)
 
-    goal, velocity = framed(torch.stack([to_goal, scene.vel], 1)).split(1, 1)  # (N, 1, 2, B) each
-    offset, closing, their_goal = framed(offset), framed(of_agents(scene.vel, index)) - velocity, framed(their_goal)
-    heading, their_heading = (x / (0.3 + envs.length(x).unsqueeze(2)) for x in (goal, their_goal))
-    # Times are the distance coasted per unit of speed: 0.075 in one step, 0.13 in two, 0.3 before coming to rest.
-    own = [velocity, heading, *near_field(goal, -velocity, ((0, 0.05), (0.075, 0.05), (0.13, 0.15), (0.3, 0.4)))]
-    nodes = [closing, their_heading, *near_field(offset, closing, ((0, 0.15), (0.075, 0.1), (0.15, 0.15), (0.25, 0.3)))]
-    nodes += [x.expand_as(offset) for x in (velocity, heading)]
-    # moves[a] is the world's number for the frame's action a: 1 + 2 * axis, and one more for the negative direction.
-    forward, axis = (sign < 0).long(), swap[:, 0].long()
-    first, second = (1 + 2 * k + forward.gather(1, k) for k in (axis, 1 - axis))
-    moves = torch.cat([0 * first, first, ((first - 1) ^ 1) + 1, second, ((second - 1) ^ 1) + 1], 1)
-    return torch.cat([torch.cat(own, 2)[:, 0], *extra], 1), nodes, moves
+    # 3. The agent's own features. Seen from the agent, its goal moves at -velocity.
+    own = torch.cat([velocity, heading, *near_field(goal, -velocity, LOOKS_AT_GOAL)], 2)[:, 0]
+    if searching is not None:
+        own = torch.cat([own, searching[:, None]], 1)
 
-
-def of_agents(x: Annotated[Tensor, "N 2 B"], index: Annotated[Tensor, "N K B"]) -> Annotated[Tensor, "N K 2 B"]:
-    """x of each neighbour that is an agent, and zero for the others."""
-    return envs.pick(F.pad(x, (0, 0, 0, 0, 0, 1)), index.clamp(max=len(x)))
+    # 4. Each neighbour's. They repeat the agent's own motion, which decides whether this neighbour is in its way.
+    nodes = [closing, their_heading, *near_field(offset, closing, LOOKS_AT_NEIGHBOUR)]
+    nodes += [velocity.expand_as(offset), heading.expand_as(offset)]
+    return Features(own, nodes, frame.moves())
 
 
-def sense(scene: envs.Scene, args: Any, team_size: int | None = None) -> tuple[View, Annotated[Tensor, "B N 5"]]:
-    """Each agent's graph, and the simulator's number for each of the five actions as the agent's network numbers them."""
-    (N, _, B), (entities, index, distance, sensed) = scene.pos.shape, neighbours(scene, args)
-    offset = envs.pick(entities, index) - scene.pos[:, None]  # (N, K, 2, B)
-    if args.features == "paper":
-        own, nodes = paper_features(scene, args, offset, index)
-        moves = torch.arange(5)[:, None].expand(N, 5, B)
+CLAIM_REACH = 16  # an agent weighs at most this many agents, and as many goals, when it picks a place
+UNKNOWN_COST = 1e4  # of a place that the agent does not know: more than that of any that it does
+
+
+def polygon_turn(offsets: Annotated[Tensor, "N A 2 B"], present: Tensor, corners: int) -> Annotated[Tensor, "N 1 B"]:
+    """Each agent's guess of the turn of Formation's polygon, from the offsets to the centre of those that it senses."""
+    # The agent of least bearing sets the turn.
+    least = envs.least_bearing(offsets)
+
+    # From across the ring that agent can be out of range. Bearings times `corners` are the same at every corner of a
+    # regular polygon, so the mean direction of those gives the turn too.
+    dx, dy = offsets.unbind(2)
+    phase = corners * dy.atan2(dx)
+    sine = (phase.sin() * present).sum(1, keepdim=True)
+    cosine = (phase.cos() * present).sum(1, keepdim=True)
+    average = sine.atan2(cosine) / corners
+
+    turn = torch.where(least < math.pi / corners, least, average)
+    # The clamp draws that agent near the x axis, where it can hold the radius without swaying the whole polygon.
+    return turn.clamp(0, 0.36)
+
+
+def claim(scene: envs.Scene, args: WorldArgs, team_size: int) -> tuple[Annotated[Tensor, "N 2 B"], Annotated[Tensor, "N B"]]:
+    """Each agent shares out the P places that it knows among the A agents that it senses, and heads for its own share.
+
+    This is not the assignment behind the reward: agents sense different things, so two may claim one place. In
+    Coverage an agent may find every goal that it senses taken. It is then `searching`, and circles the arena's centre.
+    Returns where each agent heads, and whether it is searching.
+    """
+    pos = scene.pos
+    N, _, B = pos.shape
+    radius = args.radius
+    count = min(team_size, CLAIM_REACH)
+    if args.information == "global":
+        radius = math.inf
+        count = team_size
+    elif args.information == "local":
+        radius = 0
+
+    # 1. The team as each agent knows it: itself, then the nearest others. It stands in for those out of range.
+    others, distance = envs.nearest(pos, pos, count - 1, skip_self=True)
+    in_range = distance < radius
+    itself = torch.arange(N)[:, None, None].expand(N, 1, B)
+    members = torch.cat([itself, others.where(in_range, itself)], 1)  # (N, A, B)
+    present = F.pad(in_range, (0, 0, 1, 0), value=True)  # (N, A, B)
+    team = envs.pick(pos, members)  # (N, A, 2, B)
+
+    # 2. The places as it knows them: (N, P, 2, B).
+    if args.env_id == "coverage":
+        goals, distance = envs.nearest(pos, scene.landmarks, count)
+        places = envs.pick(scene.landmarks, goals)
+        known = distance < radius
+        known[:, :1] = True  # the nearest goal is part of the local observation
     else:
-        own, nodes, moves = tuned_features(scene, args, offset, index, team_size or N)
-    is_agent, is_goal = index < N, index >= N + len(scene.obstacles)
-    kind = torch.stack([is_agent, is_goal, ~(is_agent | is_goal)], 2)  # one-hot
-    sensed = sensed[:, :, None]
-    edges = torch.cat([*nodes, kind], 2) * sensed, distance[:, :, None].where(sensed, 0), sensed, index[:, :, None] * sensed
-    return View(own.permute(2, 0, 1), *(x.permute(1, 3, 0, 2) for x in edges)), moves.permute(2, 0, 1)
+        turn: Tensor | float = 0.0
+        if args.env_id == "formation":  # the polygon turns with the agents, so each lays it out from those that it senses
+            soon = envs.pick(pos + 0.03 * scene.vel, members)
+            turn = polygon_turn(soon - scene.landmarks[0], present, team_size)
+        places = envs.slots(args.env_id, scene.landmarks, team_size, args.arena_size, turn).expand(N, -1, -1, -1)
+        known = torch.ones_like(places[:, :, 0], dtype=torch.bool)
+
+    # 3. The cost of each pairing. Squared distances favour paths that do not cross. An unsensed agent, or an unknown
+    # place, costs the same in every pairing, so it cannot sway the result.
+    cost = envs.length(places[:, None] - team[:, :, None]).square()  # (N, A, P, B)
+    cost = cost.where(known[:, None], UNKNOWN_COST) * present[:, :, None]
+    _, A, P, _ = cost.shape
+    if A > P:  # every agent needs a share, if only an unknown one
+        cost = F.pad(cost, (0, 0, 0, A - P), value=UNKNOWN_COST)
+        known = F.pad(known, (0, 0, 0, A - P))
+
+    # 4. Each agent solves its own assignment problem, in which it is row 0.
+    shares = envs.match(cost.movedim(3, 1).flatten(0, 1))  # (N * B, A)
+    choice = shares[:, 0].view(N, 1, B)
+    searching = ~known.gather(1, choice)  # (N, 1, B)
+    choice = choice.clamp(max=P - 1)[:, :, None].expand(-1, -1, 2, -1)
+    place = places.gather(1, choice)[:, 0]  # (N, 2, B)
+
+    # 5. An agent that searches heads for a point a third of a turn further round the centre.
+    x, y = pos.unbind(1)
+    ahead = torch.stack([-y, x], 1) - 0.5 * pos
+    lookout = 0.45 * args.arena_size * ahead / envs.length(ahead).clamp(min=1e-6)[:, None]
+    return torch.where(searching, lookout, place), searching[:, 0]
+
+
+def sense(scene: envs.Scene, args: WorldArgs, team_size: int | None = None) -> tuple[View, Annotated[Tensor, "B N 5"]]:
+    """Each agent's graph, and the simulator's number for each of the five actions as the agent's network numbers them.
+
+    `team_size` is for a robot, whose scene holds only the agents that it senses.
+    """
+    N = len(scene.pos)
+    edges = neighbours(scene, args)
+    if args.features == "paper":
+        features = paper_features(scene, args, edges)
+    else:
+        features = tuned_features(scene, args, edges, team_size or N)
+
+    is_agent = edges.entity < N
+    is_goal = edges.entity >= N + len(scene.obstacles)
+    is_obstacle = ~(is_agent | is_goal)
+    kind = torch.stack([is_agent, is_goal, is_obstacle], 2)  # (N, K, 3, B), in the order of TYPES
+
+    # Whatever lies beyond the radius is wiped, so that no network can read it.
+    sensed = edges.sensed[:, :, None]  # (N, K, 1, B)
+    nodes = torch.cat([*features.nodes, kind], 2) * sensed
+    distance = edges.distance[:, :, None].where(sensed, 0)
+    sender = edges.entity[:, :, None] * sensed
+
+    own = features.own.permute(2, 0, 1)  # (N, O, B) -> (B, N, O)
+    per_edge = [x.permute(1, 3, 0, 2) for x in (nodes, distance, sensed, sender)]  # (N, K, _, B) -> (K, B, N, _)
+    return View(own, *per_edge), features.moves.permute(2, 0, 1)

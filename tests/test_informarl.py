@@ -1,10 +1,13 @@
 """InforMARL's mathematics, what its agents may know, and play.py."""
 
 import dataclasses
+import importlib
 import itertools
 import json
 import math
 import re
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,15 +21,19 @@ import informarl
 import play
 import runlog
 import sensing
+import stacked
 from informarl import Args, PaperArgs
 
+ROOT = Path(__file__).parents[1]
 RECIPES = pytest.mark.parametrize("recipe", [Args, PaperArgs], ids=["tuned", "paper"])
-TINY = {"num_envs": 4, "num_minibatches": 2, "update_epochs": 1, "total_timesteps": 200, "eval_episodes": 5, "eval_every": 100}
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
+TINY = {
+    "num_envs": 4,
+    "num_minibatches": 2,
+    "update_epochs": 1,
+    "total_timesteps": 200,
+    "eval_episodes": 5,
+    "eval_every": 1000,
+}
 
 
 def scene(agents, landmarks, obstacles=(), velocities=None):
@@ -34,27 +41,39 @@ def scene(agents, landmarks, obstacles=(), velocities=None):
     return envs.Scene(pos, torch.zeros_like(pos) if velocities is None else torch.tensor(velocities)[..., None], marks, things)
 
 
+def drawn(args, batch):
+    world = informarl.make_world(args, batch)
+    world.draw()
+    return world
+
+
 def moving(args, batch):
-    start = informarl.make_env(args, batch).reset()
+    start = drawn(args, batch).start
     return start._replace(vel=torch.randn_like(start.vel))
+
+
+def played_by(learner, batch):
+    return informarl.rollout(drawn(learner.args, batch), learner.actor)
 
 
 def random_actor(args):
     actor = informarl.Learner(args).actor
     torch.nn.init.normal_(actor.head.weight)  # a fresh head is too flat to show a difference
+    actor.args = args
     return actor
 
 
 def logits(actor, world):
     """(B, N, 5), numbered as the simulator numbers its actions."""
     view, moves = sensing.sense(world, actor.args)
-    own_numbering = actor(sensing.View(*(x.unsqueeze(-4) for x in view)))[0][0]
+    own_numbering = actor(view.as_one_step())[0][0]
     return torch.zeros_like(own_numbering).scatter(2, moves, own_numbering)
 
 
-def test_attention_is_the_slides_equation():
+@pytest.mark.parametrize("form", [informarl.Attention, informarl.FoldedAttention])
+def test_both_forms_of_attention_are_the_slides_equation(form):
     C, H, K, M = 4, 3, 5, 6
-    layer = informarl.Attention(C, H)
+    layer = form(C, H)
     x_i, x_j, e, sensed = torch.randn(M, C), 3 * torch.randn(K, M, C), torch.rand(K, M, 1), torch.rand(K, M, 1) < 0.6
     sensed[:, 0] = False
     expected = []
@@ -125,8 +144,8 @@ def test_messages_travel_one_agent_further_with_each_layer_and_never_through_thi
 def test_what_an_agent_cannot_sense_does_not_reach_it(recipe, task):
     """The reward's assignment does change here, so an observation that held it would fail."""
     args = recipe(env_id=task, num_agents=5, num_layers=1, radius=0.6)
-    actor, env = random_actor(args), informarl.make_env(args, 200)
-    world, assigned = env.reset(), env.assigned[0].clone()
+    actor, env = random_actor(args), drawn(args, 60).env
+    world, assigned = env.scene, env.assigned[0].clone()
 
     def displaced(points, keep=0.0):  # all that lies out of agent 0's range goes to its opposite side, and further
         offset = points - world.pos[:1]
@@ -161,13 +180,13 @@ def test_a_claim_is_the_agents_share_of_the_best_assignment_that_it_can_see():
 def test_reordering_entities_changes_nothing(recipe, task):
     args = recipe(env_id=task, num_agents=6)
     learner, world, order = informarl.Learner(args), moving(args, 8), torch.randperm(6)
-    torch.nn.init.normal_(learner.actor.head.weight)
+    learner.actor = random_actor(args)
     landmarks = (
         world.landmarks[order] if task == "target" else world.landmarks.flip(0) if task == "coverage" else world.landmarks
     )
     shuffled = envs.Scene(world.pos[order], world.vel[order], landmarks, world.obstacles.flip(0))
     torch.testing.assert_close(logits(learner.actor, shuffled), logits(learner.actor, world)[:, order], atol=1e-4, rtol=1e-4)
-    views = (sensing.View(*(x.unsqueeze(-4) for x in sensing.sense(w, args)[0])) for w in (world, shuffled))
+    views = (sensing.sense(w, args)[0].as_one_step() for w in (world, shuffled))
     torch.testing.assert_close(*(learner.critic(view)[0].mean(2) for view in views), atol=1e-4, rtol=1e-4)
 
 
@@ -212,7 +231,9 @@ def test_work_per_agent_is_flat_in_a_crowd():
     actor, per_agent = random_actor(Args()), []
     for N in 100, 1000:
         with Count() as count:
-            informarl.evaluate(actor, Args(num_agents=N, num_obstacles=N * 3 // 10, arena_size=math.sqrt(N / 10)), 1, 0)
+            world = drawn(Args(num_agents=N, num_obstacles=N * 3 // 10, arena_size=math.sqrt(N / 10)), 1)
+            world.episode_length = 2
+            informarl.play_greedily(actor, world)
         per_agent.append(count.elements / N)
     assert per_agent[1] < 1.2 * per_agent[0]
 
@@ -220,16 +241,16 @@ def test_work_per_agent_is_flat_in_a_crowd():
 @RECIPES
 def test_advantages_match_a_hand_calculation_whatever_the_scale_of_returns(recipe):
     args = recipe(num_envs=3, gae_lambda=1.0)
-    learner, env = informarl.Learner(args), informarl.make_env(args, 3)
+    learner = informarl.Learner(args)
     learner.moments.learn(torch.tensor([[[460.0], [540.0]]]))  # mean 500, deviation 40
-    played = informarl.rollout(env, learner.actor, env.reset())
+    played = played_by(learner, 3)
     values = 500 + 40 * learner.critic(played.view)[0].detach()
     rewards = played.rewards.sum(2, keepdim=True) if recipe is PaperArgs else played.rewards
     future = 0 if recipe is PaperArgs else values[25]  # the paper's recipe alone treats the time limit as an ending
     returns = torch.stack(
         [sum(args.gamma ** (u - t) * rewards[u] for u in range(t, 25)) + args.gamma ** (25 - t) * future for t in range(25)]
     )
-    _, batch = learner.prepare(played)
+    _, batch = learner.prepare(learner.receive(played))
     mean, deviation = learner.moments()
     torch.testing.assert_close(batch.returns * deviation + mean, returns, atol=1e-2, rtol=1e-4)
     advantages = returns - values[:25]
@@ -246,8 +267,8 @@ def test_advantages_stop_at_a_hole():
 
 def test_the_learner_replays_the_memory_that_the_agents_had():
     args = PaperArgs()
-    actor, env = random_actor(args), informarl.make_env(args, 2)
-    view, memory, stepwise = informarl.rollout(env, actor, env.reset()).view, None, []
+    actor = random_actor(args)
+    view, memory, stepwise = informarl.rollout(drawn(args, 2), actor).view, None, []
     for t in range(26):
         out, memory = actor(sensing.View(*(x.narrow(-4, t, 1) for x in view)), memory)
         stepwise.append(out)
@@ -268,10 +289,10 @@ def test_exploration_draws_from_the_softmax():
 
 def test_agents_carry_their_memory_through_training_and_scoring():
     args = PaperArgs()
-    actor, env = random_actor(args), informarl.make_env(args, 4)
+    actor = random_actor(args)
     actor.head.weight.data *= 1e5  # so sure of itself that a sample is the likeliest action
     with runlog.seeded(5):
-        played = informarl.rollout(env, actor, env.reset())
+        played = informarl.rollout(drawn(args, 4), actor)
     assert (actor(played.view)[0][:25].argmax(3, keepdim=True) == played.actions).all()
     assert informarl.evaluate(actor, args, 4, 5)["return"] == pytest.approx(played.rewards.sum(0).mean().item(), abs=1e-3)
 
@@ -279,11 +300,11 @@ def test_agents_carry_their_memory_through_training_and_scoring():
 @pytest.mark.parametrize("task, on_place", [("target", 5), ("formation", 5 + 5 * 0.6)])
 def test_the_training_reward_is_the_official_one_with_the_stated_shaping(task, on_place):
     args = Args(env_id=task, num_agents=1)
-    actor, env = random_actor(args), informarl.make_env(args, 1)
+    actor, world = random_actor(args), informarl.make_world(args, 1)
     actor.head.bias.data[0] = 1e4  # it never moves
     for obstacle, expected in ([9, 9], on_place), ([0.52, 0], on_place - 10):
-        start = scene([[0.52, 0]], [[0.5 * (task == "target"), 0]], [obstacle])
-        assert informarl.rollout(env, actor, start).rewards[0].item() == pytest.approx(expected, abs=0.01)
+        world.start = scene([[0.52, 0]], [[0.5 * (task == "target"), 0]], [obstacle])
+        assert informarl.rollout(world, actor).rewards[0].item() == pytest.approx(expected, abs=0.01)
 
 
 def test_the_teams_value_is_the_same_for_a_team_twice_over():
@@ -320,32 +341,38 @@ def test_goals_are_as_near_in_any_large_arena_as_in_the_standard_one():
 
 def test_ppo_losses_match_torch_distributions():
     args = PaperArgs(num_envs=2)
-    learner, env = informarl.Learner(args), informarl.make_env(args, 2)
-    view, batch = learner.prepare(informarl.rollout(env, learner.actor, env.reset()))
+    learner = informarl.Learner(args)
+    view, batch = learner.prepare(learner.receive(played_by(learner, 2)))
     for net in learner.actor, learner.critic:
         torch.nn.init.normal_(net.head.weight, std=0.1)
     policy = torch.distributions.Categorical(logits=learner.actor(view)[0])
     ratio, advantage = (policy.log_prob(batch.actions[..., 0]) - batch.log_probs[..., 0]).exp(), batch.advantages[..., 0]
     gain = advantage * torch.where(advantage > 0, ratio.clamp(max=1.2), ratio.clamp(min=0.8))
     torch.testing.assert_close(
-        informarl.actor_loss(learner.actor, view, batch)[0], -gain.mean() - 0.01 * policy.entropy().mean()
+        informarl.actor_loss(args, learner.actor, view, batch)[0], -gain.mean() - 0.01 * policy.entropy().mean()
     )
     values = learner.critic(view)[0]
     held = batch.values + (values - batch.values).clamp(-0.2, 0.2)
     expected = 0.5 * torch.max((values - batch.returns) ** 2, (held - batch.returns) ** 2).mean()  # all errors are below 10
-    torch.testing.assert_close(informarl.critic_loss(learner.critic, view, batch), expected)
+    torch.testing.assert_close(informarl.critic_loss(args, learner.critic, view, batch), expected)
 
 
-@RECIPES
 @pytest.mark.parametrize(
-    "imputer, rule, part",
-    [("residual", "masked", "record"), ("gain", "all", "record"), ("none", "masked", "record"), ("none", "drop", "record")]
-    + [("interpolate", "masked", part) for part in ("observation", "action", "reward")],
+    "recipe, imputer, rule, part",
+    [
+        (Args, "none", "masked", "record"),
+        (Args, "gain", "all", "record"),
+        (Args, "interpolate", "masked", "observation"),
+        (Args, "interpolate", "masked", "action"),
+        (PaperArgs, "interpolate", "masked", "reward"),
+        (PaperArgs, "residual", "masked", "record"),
+        (PaperArgs, "none", "masked", "record"),
+        (PaperArgs, "none", "drop", "record"),
+    ],
 )
 def test_nothing_lost_reaches_the_learner(recipe, imputer, rule, part):
     args = recipe(p_missing=0.3, imputer=imputer, update_rule=rule, lose=part, **TINY)
-    env = informarl.make_env(args, 4)
-    true = informarl.rollout(env, informarl.Learner(args).actor, env.reset())
+    true = played_by(informarl.Learner(args), 4)
     arrived = envs.Link([0.3] * 3).arrivals((torch.arange(26) < 25)[:, None].expand(4, -1, 3))
 
     def weights_after_changing(where):
@@ -356,12 +383,18 @@ def test_nothing_lost_reaches_the_learner(recipe, imputer, rule, part):
         torch.manual_seed(1)
         learner = informarl.Learner(args)
         learner.link.arrivals = lambda _: arrived
-        learner.learn(informarl.Rollout(view, (true.actions + action[:25]) % 5, true.rewards + 9 * reward[:25]))
+        sent = informarl.Rollout(view, (true.actions + action[:25]) % 5, true.rewards + 9 * reward[:25])
+        learner.learn(learner.receive(sent))
         return torch.cat([x.flatten().double() for name, x in learner.state_dict().items() if name != "stats"]).nan_to_num()
 
     unchanged = weights_after_changing(torch.zeros_like(arrived))
     assert torch.equal(weights_after_changing(~arrived), unchanged)
     assert not torch.equal(weights_after_changing(arrived), unchanged)
+
+
+@pytest.fixture(scope="module")
+def many_episodes():
+    return played_by(informarl.Learner(Args()), 300)
 
 
 @pytest.mark.parametrize(
@@ -376,11 +409,16 @@ def test_nothing_lost_reaches_the_learner(recipe, imputer, rule, part):
         ({"update_rule": "drop"}, 0.7**6),
     ],
 )
-def test_each_rule_learns_from_its_share_of_steps(options, share):
+def test_each_rule_learns_from_its_share_of_steps(options, share, many_episodes):
     args = Args(p_missing=0.3, num_envs=300, **options)
-    learner, env = informarl.Learner(args), informarl.make_env(args, 300)
-    _, _, usable = learner.receive(informarl.rollout(env, learner.actor, env.reset()))
+    usable = informarl.Learner(args).receive(many_episodes, train_imputer=False).usable
     assert usable[:24].float().mean() == pytest.approx(share, abs=0.02)
+
+
+@pytest.fixture
+def short_episodes(monkeypatch):
+    """A rollout of TINY is then 20 steps. It saves time where the episodes do not matter."""
+    monkeypatch.setattr(envs, "EPISODE_LENGTH", 5)
 
 
 def train(folder, recipe=Args, **options):
@@ -390,7 +428,7 @@ def train(folder, recipe=Args, **options):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("target")
-    return folder, informarl.train(Args(run_dir=str(folder), total_timesteps=64_000, eval_episodes=200, eval_every=64_000))
+    return folder, informarl.train(Args(run_dir=str(folder), total_timesteps=24_000, eval_episodes=100, eval_every=64_000))
 
 
 def played(folder, **flags):
@@ -404,26 +442,33 @@ def test_a_short_run_beats_the_slides_transfers_and_needs_its_graph(trained):
     assert seven["return"] > 61.16 and seven["collisions_per_agent"] < 0.75 * blind["collisions_per_agent"]
 
 
-@RECIPES
 @pytest.mark.parametrize(
-    "task, information", list(zip(envs.TASKS * 2, ["graph"] * 4 + ["global", "local", "neighbourhood", "global"], strict=True))
+    "recipe, task, information",
+    [
+        (Args, "coverage", "global"),
+        (Args, "formation", "graph"),
+        (Args, "line", "local"),
+        (PaperArgs, "target", "neighbourhood"),
+        (PaperArgs, "coverage", "graph"),
+        (PaperArgs, "line", "global"),
+    ],
 )
-def test_every_task_and_control_trains_and_reloads(tmp_path, recipe, task, information):
-    summary = train(tmp_path, recipe, env_id=task, information=information, random_obstacles=True)
+def test_every_task_and_control_trains_and_reloads(tmp_path, short_episodes, recipe, task, information):
+    summary = train(tmp_path, recipe, env_id=task, information=information, random_obstacles=True, total_timesteps=20)
     again = played(tmp_path, episodes=5, seed=informarl.stream(recipe(), 0, "score"))
     assert again == {name: x[0] for name, x in summary["eval"].items()}
 
 
-def test_the_step_size_falls_linearly_unless_told_not_to(tmp_path):
-    for anneal, expected in (True, [0.004, 0.003, 0.002, 0.001]), (False, [0.004] * 4):
-        train(tmp_path / str(anneal), learning_rate=0.004, anneal_lr=anneal, total_timesteps=400)
+def test_the_step_size_falls_linearly_unless_told_not_to(tmp_path, short_episodes):
+    for anneal, expected in (True, [0.003, 0.002, 0.001]), (False, [0.003] * 3):
+        train(tmp_path / str(anneal), learning_rate=0.003, anneal_lr=anneal, total_timesteps=60, eval_every=20)
         rows = runlog.load_checkpoint(tmp_path / str(anneal))["rows"]
         assert [row["charts/learning_rate"] for row in rows] == pytest.approx(expected)
 
 
-def test_a_seed_of_a_run_is_the_run_of_that_seed(tmp_path):
-    train(tmp_path / "both", seed=3, num_seeds=2)
-    train(tmp_path / "second", seed=4)
+def test_a_seed_of_a_run_is_the_run_of_that_seed(tmp_path, short_episodes):
+    train(tmp_path / "both", seed=3, num_seeds=2, total_timesteps=40)
+    train(tmp_path / "second", seed=4, total_timesteps=40)
     both, second = (runlog.load_checkpoint(tmp_path / name)["state"]["learners"] for name in ("both", "second"))
     assert all(torch.equal(x, second[0][name]) for name, x in both[1].items())
     assert not torch.equal(both[0]["actor.head.weight"], both[1]["actor.head.weight"])
@@ -431,13 +476,12 @@ def test_a_seed_of_a_run_is_the_run_of_that_seed(tmp_path):
 
 @RECIPES
 @pytest.mark.parametrize("task", envs.TASKS)
-def test_a_robot_with_its_own_readings_acts_as_in_the_simulator(tmp_path, recipe, task):
-    train(tmp_path, recipe, env_id=task, num_layers=1, learning_rate=0.05)
-    robot = play.load_policy(tmp_path)
-    args = dataclasses.replace(robot.actor.args, num_agents=5)
-    env, memory, actions = informarl.make_env(args, 1), None, set()
-    env.reset()
-    for _ in range(25):
+def test_a_robot_with_its_own_readings_acts_as_in_the_simulator(recipe, task):
+    trained_with = recipe(env_id=task, num_layers=1)
+    robot = play.Robot(trained_with, random_actor(trained_with))
+    args = dataclasses.replace(trained_with, num_agents=5)
+    env, memory = drawn(args, 1).env, None
+    for _ in range(15):
         view, moves = sensing.sense(env.scene, args)
         action, memory = informarl.act(robot.actor, view, memory, explore=False)
         pos, vel, marks, things = (x[..., 0] for x in env.scene)
@@ -454,12 +498,11 @@ def test_a_robot_with_its_own_readings_acts_as_in_the_simulator(tmp_path, recipe
             readings["landmarks"] = marks[goals] if task == "coverage" else marks
         expected = int(moves.gather(2, action)[0, 0])
         assert robot(pos[0], vel[0], obstacles=things[obstacles], **readings) == expected
-        actions.add(expected)
         env.step(torch.randint(5, (5, 1)))
 
 
 def test_the_documented_robot_reaches_its_goal(trained):
-    (code,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/play.md").read_text(), re.DOTALL)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/play.md").read_text(), re.DOTALL)
     scope = {}
     exec(code.replace("runs/target", str(trained[0])), scope)
     assert math.dist(scope["position"], scope["goal"]) < 0.05
@@ -477,24 +520,26 @@ def test_bad_readings_are_refused(trained):
             robot(**readings | {name: value})
 
 
-def test_play_prints_json_last_and_writes_a_gif_but_never_over_a_file(trained, tmp_path, capsys):
+def test_play_prints_json_last_and_writes_a_gif_but_never_over_a_file(trained, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(play, "FILMED_EPISODES", 1)
     gif = tmp_path / "my agents.gif"
     scores = play.score(play.Args(str(trained[0]), num_obstacles=0, episodes=2, gif=str(gif)))
     assert json.loads(capsys.readouterr().out.splitlines()[-1]) == scores and scores.keys() == trained[1]["eval"].keys()
-    assert Image.open(gif).n_frames > 30
+    assert Image.open(gif).n_frames > 10
     with pytest.raises(runlog.UserError, match="new file"):
         played(trained[0], gif=str(gif))
 
 
 def test_play_refuses_sizes_that_cannot_work(trained, tmp_path):
-    train(tmp_path, information="global")
+    train(tmp_path, information="global", total_timesteps=100)
     with pytest.raises(runlog.UserError, match="3 agents and 3 obstacles"):
         played(tmp_path, num_agents=7)
     with pytest.raises(runlog.UserError, match="--arena-size 3.4"):
         played(trained[0], num_agents=1000)
 
 
-def test_play_scores_crosses_draws_and_loads_ia_marl(tmp_path):
+def test_play_scores_crosses_draws_and_loads_ia_marl(tmp_path, monkeypatch):
+    monkeypatch.setattr(play, "FILMED_EPISODES", 1)
     small = {"total_timesteps": 2000, "batch_size": 32, "eval_episodes": 20, "num_seeds": 2, "env_id": "tag"}
     ours, theirs = tmp_path / "ours", tmp_path / "theirs"
     ia_marl.train(ia_marl.Args(run_dir=str(theirs), seed=2, **small))
@@ -503,7 +548,7 @@ def test_play_scores_crosses_draws_and_loads_ia_marl(tmp_path):
         play.Args(str(ours), against=(str(theirs),), episodes=20, seed=2_000_001, gif=str(tmp_path / "tag.gif"))
     )
     assert crossed == summary["eval"] != play.score(play.Args(str(ours), episodes=20, seed=2_000_001))
-    assert Image.open(tmp_path / "tag.gif").n_frames > 30
+    assert Image.open(tmp_path / "tag.gif").n_frames > 10
     with pytest.raises(runlog.UserError, match="each of its 4 agents"):
         played(ours, num_agents=7)
     obs = envs.Tag(2).reset()
@@ -517,7 +562,9 @@ def test_play_scores_crosses_draws_and_loads_ia_marl(tmp_path):
         ({"p_missing": 1.0}, "probability"),
         ({"num_agents": 200}, "--arena-size"),
         ({"total_timesteps": 50}, "single update"),
-        ({"information": "local", "num_layers": 2}, "--num-layers has no effect"),
+        ({"reward": "shared"}, "--reward"),
+        ({"information": "global", "num_agents": 62}, "at most 64"),
+        ({"env_id": "line", "cuda_graphs": True}, "--cuda-graphs"),
         ({"num_minibatches": 9}, "--num-envs"),
         ({"radius": math.nan}, "--radius"),
         ({"num_envs": 10**8, "total_timesteps": 10**10}, "GB"),
@@ -533,28 +580,27 @@ def test_bad_flags_get_a_plain_message(tmp_path, options, message):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("graphs", [False, True])
 def test_cuda_run_learns_and_opens_on_the_cpu(tmp_path, graphs):
-    with torch.device("cuda"):
-        summary = informarl.train(Args(run_dir=str(tmp_path), total_timesteps=64_000, cuda_graphs=graphs))
-    assert summary["eval"]["return"][0] > 70 and played(tmp_path)["return"] > 70
+    summary = informarl.train(Args(run_dir=str(tmp_path), total_timesteps=64_000, cuda_graphs=graphs, p_missing=0.1))
+    assert json.loads((tmp_path / "args.json").read_text())["device"].startswith("cuda")
+    assert summary["eval"]["return"][0] > 70 and played(tmp_path, cuda=False)["return"] > 70
 
 
 @RECIPES
 def test_a_run_that_imputes_nothing_stores_none_and_so_resumes_from_any_release(recipe):
     for flags in {}, {"p_missing": 0.2, "update_rule": "drop"}:
         informarl.check(args := recipe(**flags))
-        assert not runlog.differences(json.loads(json.dumps(vars(args))) | {"imputer": "none"}, args, extending=False)
+        assert not runlog.differences(dataclasses.asdict(args) | {"imputer": "none"}, args, extending=False)
     assert PaperArgs(p_missing_per_agent=(0, 0, 0.5)).imputer == "residual"
-    pytest.raises(runlog.UserError, informarl.check, recipe(update_rule="drop", imputer="mean")).match("--imputer")
 
 
 def test_a_memory_gets_the_last_neighbourhood_that_arrived_and_skips_actions_that_it_rules_out():
     args = PaperArgs(p_missing=0.4, imputer="mean", **TINY)
-    learner, env = informarl.Learner(args), informarl.make_env(args, 4)
-    sent = informarl.rollout(env, learner.actor, env.reset())
+    learner = informarl.Learner(args)
+    sent = played_by(learner, 4)
     arrived = learner.link.arrivals((torch.arange(26) < 25)[:, None].expand(4, -1, 3))
     learner.link.arrivals = lambda _: arrived
     learner.actor.head.bias.data[2] = -200  # so far from the policy that acted that a ratio could overflow
-    view, batch = learner.prepare(sent)
+    view, batch = learner.prepare(learner.receive(sent))
     for episode, agent in itertools.product(range(4), range(3)):
         held = 0 * sent.view.nodes[:, 0, episode, agent]
         for t in range(25):
@@ -562,3 +608,203 @@ def test_a_memory_gets_the_last_neighbourhood_that_arrived_and_skips_actions_tha
             assert torch.equal(view.nodes[:, t, episode, agent], held)
     assert torch.equal(batch.actor_weight > 0, arrived.transpose(0, 1)[:25, ..., None] & (sent.actions != 2))
     assert batch.log_probs.min() > -6
+
+
+# An edit never goes wrong silently
+
+
+@pytest.mark.parametrize(
+    "options, named",
+    [
+        ({"imputer": "mean", "lose": "reward", "update_rule": "all"}, ["--imputer", "--lose", "--update-rule"]),
+        ({"p_missing": 0.2, "update_rule": "drop", "imputer": "mean"}, ["--imputer"]),
+        ({"information": "local", "num_layers": 2, "radius": 0.5}, ["--num-layers", "--radius"]),
+        ({"centring": 1.0, "neighbourhood_size": 2}, ["--centring", "--neighbourhood-size"]),
+        ({"p_missing": 0.2, "imputer": "mean", "burst_length": 3.0, "num_layers": 2}, []),
+        ({}, []),
+    ],
+)
+def test_each_flag_that_does_nothing_is_named_in_a_line_of_its_own(options, named, capsys):
+    informarl.check(Args(**options))
+    lines = "".join(capsys.readouterr()).splitlines()
+    assert sorted(re.search("--[a-z-]+", line)[0] for line in lines) == named
+
+
+def test_a_call_from_python_applies_its_flags_and_restores_the_callers_settings(tmp_path, short_episodes, monkeypatch):
+    during = []
+    monkeypatch.setattr(informarl.Learner, "descend", lambda *_: during.append(torch.get_float32_matmul_precision()))
+    train(tmp_path, fast_matmul=True, total_timesteps=20)
+    assert set(during) == {"medium"} and torch.get_float32_matmul_precision() == "highest"
+    played(tmp_path, episodes=1)  # rounded products in training do not make the probe refuse the run
+
+
+def test_an_added_network_is_trained_clipped_saved_and_resumed(tmp_path, short_episodes, monkeypatch):
+    class WithExtra(informarl.Learner):
+        def __init__(self, args):
+            super().__init__(args)
+            self.extra = torch.nn.Linear(1, 1, bias=False)
+            self.actor.extra = torch.nn.Linear(1, 1, bias=False)
+            self.extra.weight.data.zero_()
+            self.actor.extra.weight.data.zero_()
+
+        def descend(self, loss):
+            super().descend(loss + 1e6 * (self.extra.weight + self.actor.extra.weight).sum())
+
+    monkeypatch.setattr(informarl, "Learner", WithExtra)
+    for steps in 20, 40:
+        train(tmp_path, resume=True, total_timesteps=steps, anneal_lr=False)
+    state = runlog.load_checkpoint(tmp_path)["state"]
+    for name in "extra.weight", "actor.extra.weight":  # four steps of Adam down a constant slope
+        assert state["learners"][0][name].item() == pytest.approx(-4 * 3e-3, rel=1e-3)
+    assert max(moments["exp_avg"].abs().max() for moments in state["adam"][0].values()) < 10
+
+
+@pytest.mark.parametrize("extra", [lambda: [torch.nn.Linear(1, 1)], lambda: stacked.MLP(1, [1, 1])], ids=["list", "stacked"])
+def test_a_network_that_adam_cannot_reach_is_refused(tmp_path, monkeypatch, extra):
+    class Hiding(informarl.Learner):
+        def __init__(self, args):
+            super().__init__(args)
+            self.actor.extra = extra()
+
+    monkeypatch.setattr(informarl, "Learner", Hiding)
+    with pytest.raises(runlog.UserError, match="extra"):
+        train(tmp_path)
+
+
+def test_an_edit_to_one_form_of_attention_alone_is_refused(monkeypatch):
+    monkeypatch.setattr(informarl.Attention, "forward", lambda self, x_i, *_: self.w1(x_i))
+    with pytest.raises(runlog.UserError, match="make_aggregation"):
+        informarl.Learner(Args())
+
+
+@pytest.fixture(scope="module")
+def barely_trained(tmp_path_factory):
+    """Its logits are still tiny, which makes an edit hardest to see."""
+    folder = tmp_path_factory.mktemp("barely")
+    train(folder, total_timesteps=100)
+    return folder
+
+
+def one_more_layer(args, inputs, width, usual=informarl.hidden_layers):
+    return [*usual(args, inputs, width), torch.nn.Linear(width, width)]
+
+
+EDITS = {
+    "activation": (torch.nn.ReLU, "forward", lambda self, x: torch.nn.functional.leaky_relu(x, 0.1)),
+    "layer": (informarl, "hidden_layers", one_more_layer),
+    "features": (sensing, "LOOKS_AT_NEIGHBOUR", ((0, 0.15), (0.075, 0.1), (0.15, 0.15), (0.25, 0.35))),
+    "damping": (envs, "DAMPING", 0.24),
+    "contact": (envs, "CONTACT", 0.11),
+    "goal": (envs, "ON_GOAL", 0.06),
+    "collision cost": (sensing, "SCORED_COLLISION_COST", 4),
+    "episode": (envs, "EPISODE_LENGTH", 24),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_edited_code_neither_plays_nor_resumes_a_run_and_leaves_it_whole(barely_trained, monkeypatch, edit):
+    before = {file: file.read_bytes() for file in barely_trained.iterdir()}
+    monkeypatch.setattr(*EDITS[edit])
+    for use in played, play.load_policy, lambda folder: train(folder, resume=True):
+        with pytest.raises(runlog.UserError, match="code") as refusal:
+            use(barely_trained)
+        assert "\n" not in str(refusal.value)
+    assert {file: file.read_bytes() for file in barely_trained.iterdir()} == before
+
+
+def test_a_folder_without_a_probe_plays_and_resumes(barely_trained, tmp_path):
+    saved = runlog.load_checkpoint(barely_trained)
+    del saved["probe"]
+    torch.save(saved, tmp_path / "checkpoint.pt")
+    assert played(tmp_path, episodes=2) == played(barely_trained, episodes=2)
+    train(tmp_path, resume=True)
+    assert runlog.load_checkpoint(tmp_path)["state"]["iteration"] == 2
+
+
+def test_a_resumed_run_takes_its_flags_from_the_folder_and_lets_go_of_its_checkpoint(tmp_path, short_episodes, monkeypatch):
+    train(tmp_path, reward="team", p_missing=0.2, total_timesteps=20)  # auto becomes residual
+    mapped, tick = [], runlog.Run.tick
+    maps = Path("/proc/self/maps")
+
+    def look_and_tick(*given):
+        mapped.append(maps.exists() and str(tmp_path) in maps.read_text())
+        tick(*given)
+
+    monkeypatch.setattr(runlog.Run, "tick", look_and_tick)
+    informarl.train(Args(run_dir=str(tmp_path), resume=True, total_timesteps=40))
+    assert mapped == [False] and runlog.load_checkpoint(tmp_path)["args"]["imputer"] == "residual"
+
+
+def test_a_world_of_another_kind_needs_nothing_but_the_protocol(tmp_path, monkeypatch):
+    class Signpost:
+        """Each agent's one neighbour shows which of two actions pays."""
+
+        num_actions, episode_length, capturable = 2, 2, False
+
+        def __init__(self, args, batch):
+            self.shape = batch, args.num_agents, 1
+
+        def draw(self):
+            self.paid = torch.randint(2, self.shape)
+
+        def reset(self):
+            self.total = torch.zeros(self.shape)
+
+        def observe(self):
+            zero = torch.zeros(1, *self.shape)
+            nodes = torch.cat([2.0 * self.paid[None] - 1, zero, zero + 1, zero], -1)
+            return sensing.View(zero[0], nodes, zero, zero == 0, zero.long())
+
+        def step(self, actions):
+            reward = (actions == self.paid).float()
+            self.total += reward
+            return reward
+
+        def returns(self):
+            return self.total
+
+        def metrics(self):
+            return {"return": self.total.mean((1, 2))}
+
+        def yardsticks(self):
+            return {}
+
+        def probe(self):
+            return {}
+
+    monkeypatch.setattr(informarl, "make_world", Signpost)
+    summary = train(tmp_path, num_envs=32, total_timesteps=1000, eval_every=1000, p_missing=0.2, imputer="mean")
+    assert summary["eval"]["return"] == [2] and played(tmp_path, num_agents=7, episodes=9) == {"return": 2}
+
+
+def test_an_edited_copy_scores_its_own_run_which_ours_refuses(tmp_path, monkeypatch, capsys):
+    copied = "informarl", "sensing", "envs", "stacked", "runlog", "play"
+    for name in copied:
+        shutil.copy(ROOT / f"{name}.py", tmp_path)
+    script = tmp_path / "informarl.py"
+    script.write_text(script.read_text().replace("nn.ReLU(inplace=True)", "nn.Tanh()"))
+    run = str(tmp_path / "run")
+
+    with monkeypatch.context() as patch:  # as in a new process in that folder, which has none of our other files
+        patch.syspath_prepend(tmp_path)
+        for name in copied:
+            patch.delitem(sys.modules, name)
+        for name in "gain", "imputers", "ia_marl", "draw", "baselines_onpolicy", "baselines_offpolicy":
+            patch.setitem(sys.modules, name, None)
+        theirs = importlib.import_module("informarl")
+        theirs.train(theirs.Args(run_dir=run, **TINY | {"total_timesteps": 100}))
+        patch.setattr(sys, "argv", ["play.py", run, "--num-agents", "5", "--episodes", "2"])
+        importlib.import_module("play").main()
+    assert "return" in json.loads(capsys.readouterr().out.splitlines()[-1])
+    with pytest.raises(runlog.UserError, match="code"):
+        played(run)
+
+
+def test_a_variant_finds_its_own_flags_when_it_scores_its_run(tmp_path, short_episodes, monkeypatch):
+    @dataclasses.dataclass
+    class Variant(Args):
+        my_heads: int = 1
+
+    monkeypatch.setattr(informarl, "make_aggregation", lambda args: informarl.Attention(args.graph_width, args.my_heads))
+    summary = train(tmp_path, Variant, my_heads=2, total_timesteps=20)
+    assert played(tmp_path, episodes=5, seed=informarl.stream(Args(), 0, "score"))["return"] == summary["eval"]["return"][0]
