@@ -12,11 +12,16 @@ that arrived. G learns to reproduce what arrived, and to fool D about the rest. 
     Eq. 12  L_G                                       generator_loss, GAIN.update
     Alg. 1  one step on D, then one on G              GAIN.update
 
+The last part of this file is not the paper's: `impute_table` applies GAIN to a table of your own.
 Shapes: S seeds, E episodes, T steps, C columns; a window has F entries in R records, and a batch has B windows.
 """
 
-from typing import Annotated, NamedTuple, Protocol
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -60,6 +65,12 @@ class Windows(NamedTuple):
     data: Annotated[Tensor, "S F B"]  # M * X, on the [0, 1] scale of G's sigmoid
     mask: Annotated[Tensor, "S F B"]  # M: 1 where a value arrived
     holes: Annotated[Tensor, "S F B"]  # 1 - M: 1 where a value was lost
+
+    def without(self, entries: Annotated[Tensor, "S F B"]) -> "Windows":
+        """The same batch, had it also lost the `entries` that are 1."""
+        hidden = entries * self.mask
+        mask = self.mask - hidden
+        return Windows(self.data * mask, mask, self.holes + hidden)
 
 
 class Ranges(nn.Module):
@@ -184,9 +195,7 @@ class GAIN(nn.Module):
             return batch
         S, _, B = batch.data.shape
         chosen = torch.rand(S, len(self.member), B) < self.hiding  # (S, R, B)
-        hidden = (self.member.T @ chosen.float()) * batch.mask  # (S, F, B)
-        mask = batch.mask - hidden
-        return Windows(batch.data * mask, mask, batch.holes + hidden)
+        return batch.without(self.member.T @ chosen.float())
 
     def discriminate(self, batch: Windows, completed: Tensor, frozen: bool) -> tuple[Tensor, Tensor, Tensor]:
         """Eq. 10. For each record, (S, R, B): the logit of m_hat, the true m, and whether D is judged on it."""
@@ -237,29 +246,162 @@ class GAIN(nn.Module):
         return torch.where(x.isnan(), low + width * middle, x)
 
 
-def impute_table(x: Annotated[Tensor, "rows columns"], seed: int = 0, steps: int = 2000) -> Tensor:
-    """Return a copy of a 2-D float tensor with its NaN holes filled. The caller's random state is left alone."""
-    if not isinstance(x, Tensor) or x.ndim != 2 or not x.is_floating_point() or x.numel() == 0:
-        raise ValueError("impute_table takes a non-empty 2-D float tensor, rows by columns, with NaN in the holes.")
+# GAIN on any table
+
+
+class TableGAIN(GAIN):
+    """GAIN for unrelated rows, as one seed's episodes of one step. It sees them many times, and is shown them better."""
+
+    def __init__(self, table: Annotated[Tensor, "rows C"]) -> None:
+        super().__init__(1, columns_lost_together(table), window=0, hiding=0.1)
+        x = table[None, :, None]
+        exists = torch.ones_like(x, dtype=torch.bool)
+        self.calibrate(x, exists)
+        self.rows = self.prepare(x, exists)
+        self.deviation = self.moments()[1].mT.clamp(min=0.02)  # (1, C, 1)
+        self.generator.constants[-1].copy_(self.centre.logit(eps=1e-3))  # G starts at the columns' means
+
+    def generate(self, batch: Windows, frozen: bool) -> Tensor:
+        """One outlier squeezes the rest of its column into a corner of [0, 1], so G reads deviations from the mean."""
+        standardised = self.centre + ((batch.data - self.centre) / self.deviation).clamp(-4, 4)
+        return super().generate(batch._replace(data=standardised), frozen)
+
+    def hide(self, batch: Windows) -> Windows:
+        """Also hide what other rows have lost, so that G practises on the holes that this table really has."""
+        others = torch.randint(self.rows.holes.shape[2], batch.holes.shape[2:])
+        return super().hide(batch).without(self.rows.holes[..., others])
+
+    def fit(self, steps: int) -> None:
+        for step in range(steps):
+            self.generator_adam.learning_rate = 0.005 * (1 - step / steps)
+            chosen = torch.randint(self.rows.data.shape[2], (256,))
+            self.update(Windows(*(part[..., chosen] for part in self.rows)))
+
+
+def columns_lost_together(x: Annotated[Tensor, "... C"]) -> Annotated[Tensor, "C"]:
+    """A group for each column: those with their holes in the very same places share one."""
+    _, groups = x.isnan().flatten(0, -2).unique(dim=1, return_inverse=True)
+    return groups
+
+
+def one_hot_codes(table: Annotated[Tensor, "rows C"]) -> list[slice]:
+    """The runs of neighbouring 0/1 columns that hold exactly one 1 in every row, as far as the holes let us see."""
+    is_binary = ((table == 0) | (table == 1) | table.isnan()).all(0).tolist()
+    codes = []
+    start = 0
+    while start < len(is_binary):
+        stop = start
+        while stop < len(is_binary) and is_binary[stop] and table[:, start : stop + 1].nansum(1).max() == 1:
+            stop += 1
+        sums = table[:, start:stop].sum(1)  # NaN in a row with a hole
+        if stop - start >= 2 and (sums == 1).any() and not (sums == 0).any():
+            codes.append(slice(start, stop))
+            start = stop
+        else:
+            start += 1
+    return codes
+
+
+def choose_categories(table: Annotated[Tensor, "rows C"], filled: Annotated[Tensor, "rows C"]) -> Tensor:
+    """G proposes 0.9 where it means 1. Give a column of two values one of them, and a one-hot code a single 1."""
+    is_binary = ((table == 0) | (table == 1) | table.isnan()).all(0)
+    chosen = torch.where(is_binary, filled.round(), filled)
+    for code in one_hot_codes(table):
+        likeliest = (2 * table[:, code] - 0.5).where(~table[:, code].isnan(), filled[:, code]).argmax(1)
+        chosen[:, code] = F.one_hot(likeliest, code.stop - code.start)
+    return chosen
+
+
+@contextmanager
+def own_torch_state(device: torch.device, seed: int) -> Iterator[None]:
+    """Work on `device` with gradients, a seed and one thread. The caller's settings and random state come back after."""
+    threads = torch.get_num_threads()
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), device, torch.inference_mode(False), torch.enable_grad():
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(seed)
+        torch.set_num_threads(threads if os.environ.get("OMP_NUM_THREADS") else 1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+
+
+def as_float64(x: Any, axes: str) -> Tensor:
+    """A checked copy of a float tensor or NumPy array, whose `axes` are named as in "rows by columns"."""
+    if isinstance(x, np.ndarray) and x.dtype.kind == "f":
+        x = torch.from_numpy(np.ma.filled(x, np.nan).astype(np.float64))
+    if not isinstance(x, Tensor) or x.ndim != len(axes.split(" by ")) or not x.is_floating_point() or x.numel() == 0:
+        raise ValueError(f"Give a non-empty array or tensor of floats, {axes}, with NaN in the holes.")
     if x.isinf().any():
-        raise ValueError("The table holds an infinite value, which cannot be scaled to [0, 1]. Replace it with NaN.")
-    if empty := x.isnan().all(0).nonzero().flatten().tolist():
+        raise ValueError("The data hold an infinite value, which cannot be scaled. Replace it with NaN.")
+    if empty := x.isnan().flatten(0, -2).all(0).nonzero().flatten().tolist():
         raise ValueError(f"Columns {empty} (counted from 0) hold no value to learn from. Drop them.")
-    x = x.detach()
-    if not x.isnan().any():
-        return x.clone()
-    # Scale in float64 first, so that a column of timestamps or of tiny numbers keeps its detail in float32.
-    low = x.double().nan_to_num(torch.inf).amin(0)
-    width = x.double().nan_to_num(-torch.inf).amax(0) - low
-    table = ((x - low) / width.where(width > 0, 1)).float()[None, :, None]  # each row is an episode of one step
-    with torch.random.fork_rng([x.device] if x.is_cuda else []), x.device, torch.enable_grad():
-        torch.manual_seed(seed)
-        # As wide as the table, as in the original GAIN: a wider G learns to copy its input and little else.
-        gain = GAIN(1, torch.arange(x.shape[1]), window=0, hidden=max(8, x.shape[1]))
-        exists = torch.ones_like(table, dtype=torch.bool)
-        gain.calibrate(table, exists)
-        parts = gain.prepare(table, exists)
-        for rows in torch.randint(len(x), (steps, 128)):
-            gain.update(Windows(*(part[..., rows] for part in parts)))
-        filled = low + width * gain.fill(table, exists)[0, :, 0]
-    return torch.where(x.isnan(), filled.to(x.dtype), x)
+    return x.detach().double()
+
+
+def unit_scale(x: Annotated[Tensor, "... C"]) -> tuple[Tensor, Tensor]:
+    """Each column's least value and width. Scaling by them in float64 lets timestamps keep their detail in float32."""
+    low = x.nan_to_num(torch.inf).flatten(0, -2).amin(0)
+    high = x.nan_to_num(-torch.inf).flatten(0, -2).amax(0)
+    return low, high - low
+
+
+def with_holes_filled(original: Any, filled: Tensor) -> Any:
+    """A copy of the caller's tensor or array, of its own kind and type, in which only the holes have changed."""
+    if isinstance(original, Tensor):
+        return torch.where(original.isnan(), filled.to(original.dtype), original.detach())
+    values = np.ma.filled(original, np.nan)
+    return np.where(np.isnan(values), filled.numpy(force=True).astype(original.dtype), values)
+
+
+def impute_table(x: Any, seed: int = 0, steps: int = 2000) -> Any:
+    """Return a copy of a table, rows by columns, with its NaN holes filled by GAIN.
+
+    `x` is a float tensor, a float NumPy array or a pandas DataFrame, and so is the result.
+    """
+    if steps < 1:
+        raise ValueError(f"`steps` must be above 0, not {steps}.")
+    if hasattr(x, "select_dtypes"):
+        return impute_frame(x, seed, steps)
+    values = as_float64(x, "rows by columns")
+    if not values.isnan().any():
+        return with_holes_filled(x, values)
+    low, width = unit_scale(values)
+    with own_torch_state(values.device, seed):
+        table = ((values - low) / width.where(width > 0, 1)).to(torch.get_default_dtype())
+        gain = TableGAIN(table)
+        gain.fit(steps)
+        as_episodes = table[None, :, None]
+        filled = gain.fill(as_episodes, torch.ones_like(as_episodes, dtype=torch.bool))[0, :, 0]
+        filled = choose_categories(table, filled)
+    return with_holes_filled(x, low + width * filled)
+
+
+def impute_frame(frame: Any, seed: int, steps: int) -> Any:
+    """Fill a DataFrame's columns of numbers and truth values. Each keeps its type, and other columns stay as they are."""
+    result = frame.copy()
+    numeric = []
+    for k, (name, column) in enumerate(frame.items()):
+        if column.isna().all():
+            raise ValueError(f"The column {name!r} holds no value to learn from. Drop it.")
+        if column.dropna().infer_objects().dtype.kind in "biuf":
+            numeric.append(k)
+        elif column.isna().any():
+            raise ValueError(f"The column {name!r} has holes, but not numbers. Code it one-hot, with NaN in those rows.")
+    if not numeric:
+        raise ValueError("The table has no column of numbers.")
+
+    columns = [frame.iloc[:, k].to_numpy(dtype=float, na_value=np.nan) for k in numeric]
+    filled = impute_table(np.stack(columns, 1), seed, steps)
+    for k, values in zip(numeric, filled.T, strict=True):
+        column = frame.iloc[:, k]
+        holes = np.flatnonzero(column.isna())
+        kind = column.dropna().infer_objects().dtype.kind
+        if kind == "f":
+            result.iloc[holes, k] = values[holes].astype(getattr(column.dtype, "numpy_dtype", column.dtype))
+        else:
+            result.iloc[holes, k] = values[holes].round().astype(bool if kind == "b" else int)
+    return result

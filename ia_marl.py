@@ -98,6 +98,8 @@ class Args(runlog.RunArgs, envs.LossArgs):
     """each network's gradient is clipped to this length"""
     logit_penalty: float = 1e-3
     """weight of the squared actor output before tanh, which keeps tanh from saturating"""
+    diversity_weight: float = 0.03
+    """weight of the actors' penalty for giving different observations the same action (see diversity_penalty)"""
     buffer_size: int = 1_000_000
     """steps that the replay buffer holds"""
     batch_size: int = 256
@@ -126,6 +128,7 @@ class PaperArgs(Args):
     actor_learning_rate: float = 0.01
     weight_decay: float = 0.0
     gamma: float = 0.95
+    diversity_weight: float = 0.0
     batch_size: int = 1024
     update_every: float | None = None
 
@@ -398,7 +401,24 @@ def actor_loss(agents: Agents, batch: Batch) -> Annotated[Tensor, "S*N"]:
     penalty = squared.sum(2) / agents.action_used.sum(1)
 
     q = agents.q(agents.critic, batch.obs, actions, frozen=True)
-    return agents.args.logit_penalty * penalty.flatten() - q.mean(1)
+    loss = agents.args.logit_penalty * penalty.flatten() - q.mean(1)
+    if agents.args.diversity_weight > 0:
+        loss = loss + agents.args.diversity_weight * diversity_penalty(own_action, agents.continuous).flatten()
+    return loss
+
+
+def diversity_penalty(actions: Annotated[Tensor, "S N A B"], counted: Annotated[Tensor, "N A"]) -> Annotated[Tensor, "S N"]:
+    """Ours, not the paper's: |Cov(a_i) - I|^2 over the batch. It is least when each number of an action varies on its own.
+
+    Some actions pay only once another agent has learnt to respond to them. Until then Q's gradient is noise, and an
+    actor drifts. If it comes to give two situations the same action, nobody can respond to the difference, so no
+    gradient ever parts them again. This weak term keeps them apart until Q's gradient, which is far larger, takes over.
+    """
+    A, B = actions.shape[2:]
+    centred = (actions - actions.mean(3, keepdim=True)) * counted[..., None]
+    covariance = centred @ centred.mT / B  # (S, N, A, A)
+    identity = torch.eye(A) * counted[..., None]
+    return (covariance - identity).square().sum((2, 3))
 
 
 def update(agents: Agents, batch: Batch, active: Annotated[Tensor, "S*N"]) -> Annotated[Tensor, "2 S*N"]:
@@ -735,7 +755,7 @@ def check_flags(args: Args) -> None:
     runlog.require(args, f"{counts} eval_every eval_episodes", "above 0", lambda x: x > 0)
     sizes = "learning_rate actor_learning_rate actor_weight_scale update_every max_grad_norm"
     runlog.require(args, sizes, "above 0", lambda x: x > 0)
-    optional = "seed pretrain_episodes window learning_starts exploration_noise logit_penalty weight_decay"
+    optional = "seed pretrain_episodes window learning_starts exploration_noise logit_penalty weight_decay diversity_weight"
     runlog.require(args, optional, "0 or more", lambda x: x >= 0)
     runlog.require(args, "gamma tau", "between 0 and 1", lambda x: 0 <= x <= 1)
     runlog.require(args, "gain_hiding", "0 or more, and below 1", lambda x: 0 <= x < 1)
@@ -765,7 +785,7 @@ def check_learner(learner: Learner, world: envs.Team) -> None:
         if not isinstance(world, of_world):
             idle[name] = f"--env-id {args.env_id} has no such option"
     if all(world.discrete):
-        idle["exploration_noise"] = "every action is discrete"
+        idle |= dict.fromkeys(("exploration_noise", "diversity_weight"), "every action is discrete")
     if args.imputer != "gain":
         idle["gain_hiding"] = f"the imputer is {args.imputer}"
     if args.imputer in ("random", "token", "mean", "interpolate"):

@@ -12,11 +12,14 @@ Shapes: S seeds, E episodes, T steps, C columns, G groups (columns that are lost
 
 import math
 import runpy
-from typing import Annotated, NamedTuple
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 import gain
 import stacked
@@ -29,7 +32,7 @@ def gap_ends(x: Annotated[Tensor, "... T"], arrived: Tensor) -> tuple[Annotated[
     """The nearest arrived value strictly before each step and strictly after it, and its distance: 0 and inf if none."""
 
     def both_ways(series: Tensor) -> Tensor:
-        """What comes after is what comes before in reversed time. The shift by one step keeps a cell from being its own end."""
+        """In reversed time, after is before. The shift by one step keeps a cell from being its own end."""
         return F.pad(torch.stack([series, series.flip(-1)]), (1, 0))[..., :-1]
 
     def in_true_time(pair: Tensor) -> Tensor:
@@ -243,6 +246,63 @@ def make(
     if name == "residual":
         return Residual(seeds, groups, window, steps)
     return Simple(name, seeds, len(groups))
+
+
+def fill_episodes(episodes: Any, imputer: str = "residual", seed: int = 0, steps: int = 1000) -> Any:
+    """Return a copy of a log with its NaN holes filled. The imputer learns from this log alone.
+
+    `episodes` is a float NumPy array or tensor, episodes by steps by columns, or a list of them, each steps by columns,
+    whose lengths may differ. The result is of the same kind. `steps` is the number of gradient steps of gain or residual.
+    """
+    if steps < 1:
+        raise ValueError(f"`steps` must be above 0, not {steps}.")
+    if isinstance(episodes, list | tuple):
+        parts = list(episodes)
+        if not parts or any(getattr(part, "ndim", 0) != 2 or part.shape[1:] != parts[0].shape[1:] for part in parts):
+            raise ValueError("A list of episodes must hold arrays or tensors, steps by columns, with the same columns.")
+        joined = torch.cat(parts) if isinstance(parts[0], Tensor) else np.ma.concatenate(parts)
+        rows = gain.as_float64(joined, "steps by columns")
+        lengths = [len(part) for part in parts]
+        filled = fill_rows(rows, lengths, imputer, seed, steps).split(lengths)
+        return [gain.with_holes_filled(part, new) for part, new in zip(parts, filled, strict=True)]
+    values = gain.as_float64(episodes, "episodes by steps by columns")
+    E, T, _ = values.shape
+    return gain.with_holes_filled(episodes, fill_rows(values.flatten(0, 1), [T] * E, imputer, seed, steps).view_as(values))
+
+
+def fill_rows(rows: Annotated[Tensor, "steps C"], lengths: list[int], name: str, seed: int, steps: int) -> Tensor:
+    """`fill_episodes`, on episodes of the given lengths that are laid end to end."""
+    low, width = gain.unit_scale(rows)
+
+    def padded(pieces: Sequence[Tensor]) -> tuple[Annotated[Tensor, "1 E T C"], Tensor]:
+        x = pad_sequence(list(pieces), batch_first=True)
+        exists = pad_sequence([torch.ones_like(piece, dtype=torch.bool) for piece in pieces], batch_first=True)
+        return x[None], exists[None]
+
+    with gain.own_torch_state(rows.device, seed):
+        imputer = make(name, 1, gain.columns_lost_together(rows), hiding=gain.HIDING)
+        if name == "token" or not rows.isnan().any():  # the token is -1 in the log's own units
+            return rows.nan_to_num(-1)
+        episodes = ((rows - low) / width.where(width > 0, 1)).to(torch.get_default_dtype()).split(lengths)
+
+        # It learns as in training, from 20 short episodes at a time, with one gradient step for each five.
+        pieces = [piece for episode in episodes for piece in episode.split(50) if len(piece)]
+        order = torch.randperm(len(pieces)).tolist()
+        if name in ("gain", "residual"):
+            # A small log is gone through at most 100 times, or the network would learn it by heart.
+            rounds = math.ceil(min(steps / 4, 100 * len(pieces) / 20))
+            order = (order * math.ceil(20 * rounds / len(order)))[: 20 * rounds]
+        for start in range(0, len(order), 20):
+            imputer.learn(*padded([pieces[k] for k in order[start : start + 20]]))
+
+        filled = []
+        at_once = max(1, 10_000 // max(lengths))  # episodes, so that memory stays flat
+        for start in range(0, len(episodes), at_once):
+            some = episodes[start : start + at_once]
+            if any(len(episode) for episode in some):
+                completed = imputer.fill(*padded(some))[0]
+                filled += [done[: len(episode)] for done, episode in zip(completed, some, strict=True)]
+    return low + width * torch.cat(filled)
 
 
 if __name__ == "__main__":  # the comparison plays episodes and draws, which no learner that imports this file needs

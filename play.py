@@ -12,6 +12,7 @@ import importlib
 import json
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ from runlog import UserError, given
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    import ia_marl
     import informarl
 
 Point = Sequence[float]
@@ -49,7 +51,7 @@ class Args:
     hide_neighbours: bool = False
     """navigation: let no agent sense anything but its goal"""
     against: tuple[str, ...] = ()
-    """tag: cross-play against this run; given two runs, the first's predators and the second's prey"""
+    """tag: play against this run, not the opponents of training; given two, the first's predators and the second's prey"""
     episodes: int = 500
     """episodes for each of the run's seeds"""
     seed: int = 0
@@ -168,19 +170,37 @@ def score_ia_marl(args: Args, saved: dict[str, Any]) -> tuple[Scores, list["Imag
                 f"{runlog.flag(name)} is for navigation runs. This one has a network for each of its {team} agents, "
                 "so it works only in the world that it was trained in. Train another for another size."
             )
-    if args.gif and agents.args.env_id not in ("speaker_listener", "tag"):
-        raise UserError(f"--gif draws this project's scenarios only, not {agents.args.env_id}. Leave it out.")
 
     with runlog.checking_input():
-        opponents = ia_marl.load_opponents(dataclasses.replace(agents.args, against=args.against))
-        scores, _ = ia_marl.evaluate(agents, opponents, args.episodes, args.seed)
-    if not args.gif:
-        return scores, []
+        runlog.check_probe(saved, partial(ia_marl.probe_world, agents.args), args.run_dir)
+        if args.against:
+            opponents = ia_marl.load_opponents(dataclasses.replace(agents.args, against=args.against))
+        else:
+            opponents = ia_marl.own_opponents(args.run_dir, saved)
+        scores, _ = ia_marl.evaluate(agents, opponents, args.episodes, args.seed, with_yardsticks=False)
+    frames = film_ia_marl(agents, opponents, args.seed) if args.gif else []
+    return scores, frames
+
+
+def film_ia_marl(agents: "ia_marl.Agents", opponents: list["ia_marl.Agents"], seed: int) -> list["Image"]:
+    """A picture of each step: ours for our scenarios, and its own for a PettingZoo environment."""
+    from PIL.Image import fromarray
 
     import draw
+    import ia_marl
 
+    trained = agents.args
+    env, play = ia_marl.make_env(trained, trained.num_seeds)
+    if isinstance(env, envs.Outside):
+        import zoo
+
+        options = zoo.parse_options(trained.env_kwargs)
+        with runlog.seeded(seed):
+            pictures = zoo.film(trained.env_id, options, agents.act, trained.num_seeds, FILMED_EPISODES)
+        return [fromarray(picture) for picture in pictures]
+    if not isinstance(env, envs.SpeakerListener | envs.Tag):
+        raise UserError(f"--gif does not know how to draw {trained.env_id}. Leave it out, or add it to draw.py.")
     frames = []
-    env, play = ia_marl.make_env(agents.args, agents.args.num_seeds)
 
     def draw_and_act(obs: Tensor) -> Tensor:
         frames.append(draw.frame(env))
@@ -191,9 +211,9 @@ def score_ia_marl(args: Args, saved: dict[str, Any]) -> tuple[Scores, list["Imag
         return torch.cat([actions[:-1], their_actions[-1:]])  # our predators chase their prey, who is the last agent
 
     for episode in range(FILMED_EPISODES):
-        with runlog.seeded(args.seed + episode):
+        with runlog.seeded(seed + episode):
             play(draw_and_act)
-    return scores, frames
+    return frames
 
 
 @runlog.entry_point
@@ -312,7 +332,8 @@ def load_policy(run_dir: str | Path, seed: int = 0) -> Callable[..., Any]:
     """The policy of the run's `seed`-th seed, counted from 0, as a function of one agent's own inputs.
 
     For InforMARL it is a Robot. For IA-MARL it is `policy(agent, observation)`, where `agent` counts from 0 and the
-    observation is flat; it returns the action as a list in [-1, 1], or for a Discrete space its index from 0.
+    observation is flat; it returns the action as a list in [-1, 1]. For a Discrete space it returns the index from 0,
+    and for a MultiDiscrete one a list of them.
     """
     saved = open_run(run_dir)
     num_seeds = saved["args"]["num_seeds"]
@@ -332,7 +353,7 @@ def load_policy(run_dir: str | Path, seed: int = 0) -> Callable[..., Any]:
     agents = ia_marl.load_agents(str(run_dir), saved)
     obs_sizes = agents.obs_sizes
 
-    def policy(agent: int, observation: Sequence[float]) -> list[float] | int:
+    def policy(agent: int, observation: Sequence[float]) -> list[float] | list[int] | int:
         if agent not in range(len(obs_sizes)):
             raise ValueError(f"`agent` counts from 0 to {len(obs_sizes) - 1}, in the environment's order, not {agent!r}.")
         # All agents of all seeds act at once, so the other places stay zero.
@@ -340,7 +361,10 @@ def load_policy(run_dir: str | Path, seed: int = 0) -> Callable[..., Any]:
         obs = torch.zeros(len(obs_sizes), max(obs_sizes), num_seeds)
         obs[agent, :size, seed] = numbers("observation", observation, size, limit=torch.inf)
         action = agents.act(obs)[agent, : agents.action_sizes[agent], seed]
-        return int(action.argmax()) if agents.discrete[agent] else action.tolist()
+        choices = agents.discrete[agent]
+        if isinstance(choices, list):
+            return [int(one_hot.argmax()) for one_hot in action.split(choices)]
+        return int(action.argmax()) if choices else action.tolist()
 
     return policy
 

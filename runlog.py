@@ -169,7 +169,7 @@ def entry_point(main: Callable[[Any], Result]) -> Callable[[Any], Result]:
 def complete(args: Any) -> Any:
     """A checked copy of `args`, with a resumed run's stored flags and the content of any loss trace filled in."""
     names = [field.name for field in dataclasses.fields(args)]
-    written = getattr(args, "written", set()) & set(names)
+    written: set[str] = getattr(args, "written", set()) & set(names)
     if isinstance(args, RunArgs):  # a flag that was set afterwards, as in `args.gamma = 0.5`, counts as written too
         as_made = type(args)(**{name: getattr(args, name) for name in written})
         written |= {name for name in names if getattr(args, name) != getattr(as_made, name)}
@@ -320,7 +320,7 @@ def require_memory(needed: float, fix: str) -> None:
 
 def name_idle_flags(args: Any, reasons: dict[str, str]) -> None:
     """Of the flags in `reasons`, which do nothing in this run, name those that the user set. A sweep goes on."""
-    written = getattr(args, "written", set())
+    written: set[str] = getattr(args, "written", set())
     if written >= {field.name for field in dataclasses.fields(args)}:
         written = set()  # dataclasses.replace writes out every flag, which says nothing of what the user meant
     if args.cuda_graphs and torch.get_default_device().type != "cuda":
@@ -373,6 +373,7 @@ def migrate(settings: dict[str, Any], script: str, version: int, source: Path) -
             "standardise": settings["env_id"] not in ("speaker_listener", "tag"),
             "weight_decay": 0.0,
             "gain_hiding": 0.0,
+            "diversity_weight": 0.0,
             "deploy_target": False,
         }
         settings = added | settings  # a variant may already have had a flag of one of these names
@@ -441,14 +442,14 @@ def take_probe(probe: Callable[[], Probe]) -> Probe:
         return {name: answer.cpu().clone() for name, answer in probe().items()}
 
 
-def check_probe(saved: dict[str, Any], probe: Probe | Callable[[], Probe], run_dir: str | Path) -> None:
+def check_probe(saved: dict[str, Any], probe: Callable[[], Probe], run_dir: str | Path) -> None:
     """Refuse a checkpoint whose stored answers are not those of the running code. Format 1 stored none."""
     stored = saved.get("probe", {})
     if not stored:
         return
-    answers = take_probe(probe) if callable(probe) else probe
-    for name in stored.keys() & answers.keys():
-        then, now = stored[name].double(), answers[name].cpu().double()
+    answers = take_probe(probe)
+    for name in sorted(stored.keys() & answers.keys()):
+        then, now = stored[name].double(), answers[name].double()
         # Another device or thread count rounds otherwise, which moves an answer by about 1e-6 of the largest.
         tolerance = 1e-4 * (1 + then.nan_to_num(0, 0, 0).abs().max().item())
         if then.shape != now.shape or not torch.allclose(now, then, rtol=0, atol=tolerance, equal_nan=True):
@@ -518,8 +519,8 @@ class Run:
         script: str,
         args: Any,
         state: Callable[[], dict[str, Any]],
-        probe: Callable[[], Probe] = dict,
-        load: Callable[[dict[str, Any]], None] | None = None,
+        probe: Callable[[], Probe],
+        load: Callable[[dict[str, Any]], None],
     ) -> None:
         """`state` returns whatever the script needs to carry on. Under --resume, `load` is given what it last returned.
 
@@ -533,7 +534,6 @@ class Run:
         self.rows: list[dict[str, Any]] = []  # the log
         self.seconds: dict[str, float] = defaultdict(float)  # the time spent in each `timed` part
         self.diverged: list[int] = []
-        self.restored: dict[str, Any] | None = None
         self.stop_signal = 0
 
         require(args, "checkpoint_seconds", "0 or more", lambda x: x >= 0)
@@ -559,14 +559,11 @@ class Run:
         else:
             (self.dir / "args.json").touch(exist_ok=False)  # of two runs racing for one folder, the second stops here
 
-    def restore(self, load: Callable[[dict[str, Any]], None] | None) -> None:
+    def restore(self, load: Callable[[dict[str, Any]], None]) -> None:
         saved = load_checkpoint(self.dir)
         self.compare(saved["script"], saved["args"])
-        if load is None:
-            self.restored = saved["state"]
-        else:
-            load(saved["state"])
-            check_probe(saved, self.probe, self.dir)
+        load(saved["state"])
+        check_probe(saved, self.probe, self.dir)
         self.rows = saved["rows"]
         self.diverged = saved["diverged"]
         self.seconds.update(saved["seconds"])

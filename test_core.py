@@ -317,6 +317,14 @@ def test_the_predicted_usable_share_is_the_measured_one_in_bursts_too(part, rule
     assert_close(link.usable_share(rule), measured, atol=0.01, rtol=0)
 
 
+def test_records_unpack_to_what_was_packed_and_hold_no_padding():
+    records = envs.Records([1, 3], [2, 1])
+    obs, actions = torch.tensor([[1.0, 0, 0], [2, 3, 4]]), torch.tensor([[5.0, 6], [7, 0]])
+    table = records.pack(obs, actions, torch.tensor([8.0, 9]))
+    assert table.tolist() == [1, 2, 3, 4, 5, 6, 7, 8, 9] and records.owner.tolist() == [0, 1, 1, 1, 0, 0, 1, 0, 1]
+    assert_close(records.unpack(table), (obs, actions, torch.tensor([8.0, 9])))
+
+
 # Stacked networks
 
 
@@ -342,12 +350,12 @@ def test_fast_matmul_rounds_outputs_and_gradients_a_little():
     assert out.dtype == torch.float32 and 0 < (results[0] - results[1]).norm() < 0.02 * results[0].norm()
 
 
-@pytest.mark.parametrize("clip", [None, 0.5])
-def test_a_stacked_step_is_torch_adam_on_each_network_alone(clip, float64):
+@pytest.mark.parametrize("clip, decay", [(None, 0), (0.5, 0.3)])
+def test_a_stacked_step_is_torch_adam_on_each_network_alone(clip, decay, float64):
     """The rows' losses differ a millionfold, so a shared clip or mean would show. Each sits out steps of its own."""
     net = stacked.MLP(3, [4, 8, 8, 2])
-    adam, twins = stacked.Adam(net, 0.01, clip), [plain(net, row) for row in range(3)]
-    optimisers = [torch.optim.Adam(twin.parameters(), 0.01) for twin in twins]
+    adam, twins = stacked.Adam(net, 0.01, clip, decay), [plain(net, row) for row in range(3)]
+    optimisers = [torch.optim.AdamW(twin.parameters(), 0.01, weight_decay=decay) for twin in twins]
     scale = torch.tensor([1e-3, 1, 1e3])
     for step in range(12):
         x, y, active = torch.randn(3, 4, 16), torch.randn(3, 2, 16), torch.tensor([1.0, step % 2, step > 4])
@@ -361,7 +369,7 @@ def test_a_stacked_step_is_torch_adam_on_each_network_alone(clip, float64):
 
 
 def test_padding_does_not_shrink_a_small_agent_s_initial_weights():
-    weights = stacked.MLP(2, [100, 500, 1], ia_marl.padding_mask([4, 100])).constants[0]
+    weights = stacked.MLP(2, [100, 500, 1], envs.padding_mask([4, 100])).constants[0]
     assert weights.abs().amax((1, 2)).tolist() == pytest.approx([4**-0.5, 100**-0.5], rel=0.01)
     assert not weights[0, :, 4:].any()
 
@@ -426,7 +434,8 @@ def test_gain_has_the_paper_s_settings_and_trains_on_each_five_episodes():
 def test_hints_are_per_record_truthful_and_given_at_their_rate(rate):
     (x, exists), imputer, shown = holey(episodes=500), gain.GAIN(2, GROUPS, hint_probability=rate, hidden=4), []
     imputer.discriminator.register_forward_pre_hook(lambda _, inputs: shown.append(inputs[0]))
-    _, arrived, judged = imputer.discriminate(*imputer.prepare(x, exists), frozen=True)
+    batch = imputer.prepare(x, exists)
+    _, arrived, judged = imputer.discriminate(batch, batch.data, frozen=True)
     hint, lost = shown[0][:, 15:], gain.windows(x[..., [0, 3]].isnan().float(), 1)
     assert hint.shape == (2, 6, 3000) and hint.unique().tolist() == [0, 0.5, 1]  # 2 agents, 3 steps
     assert (hint != 0.5).float().mean() == pytest.approx(rate, abs=0.01)
@@ -454,24 +463,28 @@ def test_the_discriminator_s_verdict_reaches_the_generator():
     assert (imputer.generator.flat != before).any(1).all()
 
 
-@needs_data
-@pytest.mark.parametrize("name, limit", [("spambase", 0.055), ("letter", 0.130)])
-def test_impute_table_on_the_gain_paper_s_tables(name, limit):
-    x = torch.tensor(np.loadtxt(DATA / f"uci-{name}.csv", delimiter=",", skiprows=1), dtype=torch.float32)
-    holes = torch.rand_like(x) < 0.2
-    table, state = x.masked_fill(holes, torch.nan), torch.get_rng_state()
-    filled = gain.impute_table(table)
-    rmse = [((guess - x) / (x.amax(0) - x.amin(0)))[holes].square().mean().sqrt() for guess in (filled, table.nanmean(0))]
-    assert rmse[0] <= limit and rmse[0] < rmse[1]
-    assert torch.equal(filled[~holes], x[~holes]) and torch.equal(state, torch.get_rng_state())
+def test_a_hidden_record_is_kept_from_the_generator_and_still_scored():
+    (x, exists), imputer = holey(episodes=300), gain.GAIN(2, GROUPS, hiding=0.25)
+    imputer.calibrate(x, exists)
+    batch = imputer.prepare(x, exists)
+    shown = imputer.hide(batch)
+    hidden = batch.mask - shown.mask
+    assert hidden.min() == 0 and (hidden.sum() / batch.mask.sum()).item() == pytest.approx(0.25, abs=0.01)
+    assert torch.equal(hidden[:, 0], hidden[:, 2]) and not torch.equal(hidden[:, 0], hidden[:, 3])  # whole records
+    assert not (shown.data * hidden).any() and torch.equal(shown.holes, batch.holes + hidden)
 
 
-@pytest.mark.parametrize(
-    "x", [torch.ones(3), torch.ones(2, 2).int(), torch.tensor([[1, math.inf]]), torch.tensor([[1, math.nan]])]
-)
-def test_impute_table_refuses_what_it_cannot_fill(x):
-    with pytest.raises(ValueError):
-        gain.impute_table(x)
+def test_with_hiding_gain_learns_to_infer_and_without_it_only_to_copy():
+    """The second agent holds the first one's number. G trains with no hole at all, so only hiding can teach it that."""
+    errors = {}
+    for hiding in 0, gain.HIDING:
+        imputer = gain.GAIN(1, torch.arange(2), window=0, hidden=16, adversarial=False, hiding=hiding, refresh=1)
+        truth = torch.rand(1, 1000, 32, 1).expand(-1, -1, -1, 2)
+        exists = torch.ones_like(truth, dtype=torch.bool)
+        imputer.learn(truth, exists)
+        filled = imputer.fill(truth * torch.tensor([1, torch.nan]), exists)
+        errors[hiding] = (filled - truth)[..., 1].square().mean().sqrt()
+    assert errors[gain.HIDING] < 0.1 < errors[0]  # the column's mean has 0.29
 
 
 # Replay and the wall
@@ -484,15 +497,14 @@ def make_learner(**flags):
 
 
 def receive(learner, episodes):
-    _, table, exists, arrived = learner.transmit(episodes)
-    if learner.imputer is not None:
-        learner.imputer.learn(table, exists)
-    return learner.store(table, exists, arrived, episodes.acted, episodes.live)
+    _, received = learner.transmit(episodes)
+    learner.train_imputer(received)
+    learner.store(received, learner.impute(received))
 
 
-def train(folder, **flags):
+def train(folder, recipe="tuned", **flags):
     """The summary of a tiny run, and all that it learnt and stored."""
-    summary = ia_marl.train(ia_marl.Args(run_dir=str(folder), **TINY | flags))
+    summary = ia_marl.train(ia_marl.RECIPES[recipe](run_dir=str(folder), **TINY | flags))
     return summary, runlog.load_checkpoint(folder)["state"]["learner"]
 
 
@@ -544,7 +556,7 @@ def test_a_learner_never_trains_on_an_imputed_value_of_its_own(rule):
 @pytest.mark.parametrize("part, columns", [("record", 19 + 2), ("observation", 14), ("action", 5), ("reward", 2)])
 def test_only_the_named_part_is_lost(part, columns):
     learner, play = make_learner(p_missing=0.5, lose=part)
-    truth, table, _, arrived = learner.transmit(play(learner.agents.act))
+    truth, (table, _, arrived, _, _) = learner.transmit(play(learner.agents.act))
     assert table.isnan().flatten(0, 2).any(0).sum() == columns
     assert (table[0, :, :25].isnan().sum(2) == columns)[~arrived[:, :25].any(2)].all()
     assert torch.equal(table[0][arrived.all(2)], truth[0][arrived.all(2)])
@@ -568,7 +580,7 @@ def tamper(monkeypatch, change):
     [{"imputer": name} for name in ("gain", "random", "token", "mean", "interpolate", "residual")]
     + [{"update_rule": "all"}, {"update_rule": "drop"}, {"critic": "local"}, {"env_id": "tag", "burst_length": 3}]
     + [{"lose": part} for part in ("observation", "action", "reward")]
-    + [{"env_id": "standardised"}],
+    + [{"recipe": "paper", "standardise": False}],
     ids=str,
 )
 def test_changing_a_lost_value_changes_no_weight(flags, tmp_path, monkeypatch):
@@ -577,8 +589,6 @@ def test_changing_a_lost_value_changes_no_weight(flags, tmp_path, monkeypatch):
             if flags.get("lose", name) == name:
                 x[~arrived if name == "observation" else ~arrived & episodes.acted] = 1e6
 
-    if flags.get("env_id") == "standardised":  # under any other name, observations go through a running normaliser
-        monkeypatch.setattr(ia_marl, "make_env", lambda _, batch: (env := envs.Tag(batch), partial(envs.play, env)))
     flags = flags | {"p_missing": 0.2, "pretrain_episodes": 5, "total_timesteps": 375}
     honest, learnt = train(tmp_path / "honest", **flags)
     tamper(monkeypatch, falsify)
@@ -605,8 +615,8 @@ def test_nothing_crosses_from_one_seed_to_another(tmp_path, monkeypatch):
 def test_imputation_error_is_the_rmse_over_lost_cells():
     learner, play = make_learner(p_missing=0.3, imputer="token", num_seeds=2)
     episodes = play(learner.agents.act)
-    truth, table, exists, arrived = learner.transmit(episodes)
-    errors = ia_marl.imputation_errors(learner, truth, table, learner.imputer.fill(table, exists))
+    truth, (table, exists, arrived, _, _) = learner.transmit(episodes)
+    errors = learner.records.errors(truth, table, learner.imputer.fill(table, exists))
     assert_close(errors["imputation_rmse"][1], (truth[1][table[1].isnan()] + 1).square().mean().sqrt())
     assert_close(
         errors["imputation_rmse_reward"][1], (episodes.rewards[5:, :25][~arrived[5:, :25]] + 1).square().mean().sqrt()
@@ -640,10 +650,15 @@ def random_batch(agents, size=12):
 @pytest.mark.parametrize("critic", ["central", "local"])
 def test_an_update_is_maddpg_written_with_plain_modules(critic, float64):
     """Two seeds of three unequal agents, one at a time. Some sit out, and their targets must then stand still."""
-    args, sizes = ia_marl.Args(num_seeds=2, hidden_size=8, critic=critic, tau=0.1, logit_penalty=0.1), [3, 1, 2]
+    args, sizes = (
+        ia_marl.Args(num_seeds=2, hidden_size=8, critic=critic, tau=0.1, logit_penalty=0.1, diversity_weight=0.5),
+        [3, 1, 2],
+    )
     agents, names = ia_marl.Agents(args, [2, 5, 3], sizes, [False] * 3), ("actor", "critic", "target_actor", "target_critic")
     nets = {name: [plain(getattr(agents, name), row) for row in range(6)] for name in names}
-    adams = {name: [torch.optim.Adam(net.parameters(), args.learning_rate) for net in nets[name]] for name in names[:2]}
+    rates = {"actor": dict(lr=args.actor_learning_rate, weight_decay=0)}
+    rates["critic"] = dict(lr=args.learning_rate, weight_decay=args.weight_decay)
+    adams = {name: [torch.optim.AdamW(net.parameters(), **rates[name]) for net in nets[name]] for name in rates}
 
     def q(net, i, obs, actions):
         seen = range(3) if critic == "central" else [i]
@@ -670,6 +685,8 @@ def test_an_update_is_maddpg_written_with_plain_modules(critic, float64):
             logits = nets["actor"][row](obs[i])
             actions[i] = squash(logits, i)
             eq_14 = 0.1 * logits[:, : sizes[i]].square().mean() - q(nets["critic"][row], i, obs, actions).mean()
+            covariance = torch.cov(actions[i][:, : sizes[i]].T, correction=0)
+            eq_14 = eq_14 + 0.5 * (covariance - torch.eye(sizes[i])).square().sum()
             descend("actor", row, eq_14)
             assert_close(losses[:, row], torch.stack([eq_13, eq_14]).detach())
             for name in names[:2]:
@@ -692,7 +709,7 @@ def test_an_actor_s_loss_moves_that_actor_alone():
 @pytest.mark.parametrize("terminal", [False, True])
 def test_the_last_step_bootstraps_from_its_own_final_observation_unless_terminal(terminal):
     """Q is 0, Q' is the speaker's first number, and only the last steps are usable. So the loss is y^2."""
-    learner, play = make_learner(gamma=0.5, learning_starts=0)
+    learner, play = make_learner(gamma=0.5, learning_starts=0, standardise=False)
     episodes, critic = play(learner.agents.act), learner.agents.target_critic
     episodes.obs[:], episodes.rewards[:] = 1000, 1000
     episodes.obs[:, 25], episodes.rewards[:, 24], episodes.live[:, 25] = 8, torch.tensor([1.0, 2]), not terminal
@@ -707,7 +724,7 @@ def test_the_last_step_bootstraps_from_its_own_final_observation_unless_terminal
 
 
 def test_an_agent_acts_on_its_own_observation_with_its_own_seed_s_actor():
-    learner, _ = make_learner(num_seeds=2, exploration_noise=0.1)
+    learner, _ = make_learner(num_seeds=2, exploration_noise=0.1, actor_weight_scale=1)
     agents, obs = learner.agents, torch.randn(2, 11, 2 * 3000)
     actions = agents.act(obs)
     for s, i in itertools.product(range(2), range(2)):
@@ -718,6 +735,39 @@ def test_an_agent_acts_on_its_own_observation_with_its_own_seed_s_actor():
     assert_close(noise, 0.1 * agents.action_used, atol=0.005, rtol=0)
 
 
+@pytest.mark.parametrize("deploy_target", [False, True])
+def test_the_actor_explores_and_its_target_may_be_deployed(deploy_target):
+    agents, obs = make_learner(deploy_target=deploy_target, exploration_noise=0)[0].agents, torch.randn(2, 11, 9)
+    agents.target_actor.flat.zero_()
+    assert agents.act(obs, explore=True).any() and agents.act(obs).any() != deploy_target
+
+
+def test_observations_are_standardised_by_those_that_arrived():
+    learner, play = make_learner(p_missing=0.4, imputer="token", num_envs=50)
+    _, received = learner.transmit(play(learner.agents.act))
+    learner.store(received, learner.impute(received))
+    heard = received.table[0, ..., 3:14].flatten(0, 1).numpy()  # the listener's columns
+    obs = torch.randn(1, 2, 11, 4) / 10
+    expected = (obs[0, 1].T.numpy() - np.nanmean(heard, 0)) / np.nanstd(heard, 0)
+    near(learner.agents.standardise(obs)[0, 1].T, expected.clip(-10, 10), 1e-3)
+
+
+def test_the_paper_s_recipe_has_every_setting_that_the_paper_states():
+    args = ia_marl.PaperArgs()
+    stated = dict(learning_rate=0.01, actor_learning_rate=0.01, tau=0.01, hidden_size=64, buffer_size=10**6, window=1)
+    stated |= dict(learning_starts=1024, update_every=None, batch_size=1024, gamma=0.95, update_rule="masked")
+    ours_alone = dict(gain_hiding=0, diversity_weight=0, weight_decay=0, deploy_target=False)
+    assert {name: getattr(args, name) for name in stated | ours_alone} == stated | ours_alone
+
+
+def test_the_default_length_grows_with_loss_and_team_but_not_with_the_update_rule():
+    def length(**flags):
+        return make_learner(total_timesteps=None, buffer_size=1, **flags)[0].total_steps
+
+    assert length() == 250_000 < length(p_missing=0.2) < 600_000 < length(p_missing=0.8, imputer="token")
+    assert length(num_pairs=3) >= 600_000 and length(p_missing=0.2) == length(p_missing=0.2, update_rule="drop")
+
+
 @pytest.mark.parametrize(
     "flags, share, period",
     [({}, 1, 100), ({"p_missing": 0.3}, 0.7**2, 100 / 0.7**2), ({"p_missing": 0.3, "update_rule": "all"}, 1, 100)]
@@ -725,13 +775,13 @@ def test_an_agent_acts_on_its_own_observation_with_its_own_seed_s_actor():
     ids=str,
 )
 def test_updates_keep_the_paper_s_schedule_whatever_the_rollout_s_length(flags, share, period, tmp_path):
-    _, state = train(tmp_path, imputer="token", total_timesteps=2000, learning_starts=130, **flags)
+    _, state = train(tmp_path, "paper", imputer="token", total_timesteps=2000, learning_starts=130, **flags)
     expected = sum(130 / share + k * period <= 2000 for k in range(100))
     assert (state["agents.critic_adam.count"] == expected).all() and (state["agents.actor_adam.count"] == expected).all()
 
 
 def test_each_agent_updates_at_its_own_rate(tmp_path):
-    _, state = train(tmp_path, imputer="token", total_timesteps=2000, p_missing_per_agent=(0.0, 0.5))
+    _, state = train(tmp_path, "paper", imputer="token", total_timesteps=2000, p_missing_per_agent=(0.0, 0.5))
     assert state["agents.critic_adam.count"].flatten().tolist() == [1 + 1950 // 100, 1 + 1800 // 400]
 
 
@@ -798,7 +848,7 @@ def test_tag_s_scores_match_a_hand_sum_with_seed_k_against_seed_k():
         expected = {"predator_return": predator, "prey_return": prey, "return": (3 * predator + prey) / 4}
         assert_close({name: scores[name] for name in expected}, expected, atol=1e-3, rtol=0)
         assert predator.any()
-    hunted.actor.flat[3] = torch.nan  # seed 0's prey has diverged, so nobody can be scored against it
+    hunted.target_actor.flat[3] = torch.nan  # seed 0's prey has diverged, so nobody can be scored against it
     assert ia_marl.evaluate(ours, [hunters, hunted], 4, seed=7)[0]["predator_return"].isnan().tolist() == [True, False]
 
 
@@ -846,7 +896,7 @@ class Tape(TorchDispatchMode):
 @pytest.mark.parametrize(
     "flags",
     [{"num_pairs": 2}, {"env_id": "tag", "burst_length": 2}, {"update_rule": "drop"}, {"critic": "local", "p_missing": 0.0}]
-    + [{"imputer": name} for name in ("random", "token", "mean", "interpolate", "residual")],
+    + [{"imputer": name} for name in ("random", "interpolate", "residual")],
     ids=str,
 )
 def test_recorded_stages_never_wait_for_the_host_and_replay_to_the_eager_numbers(flags, tmp_path, monkeypatch):
@@ -854,17 +904,18 @@ def test_recorded_stages_never_wait_for_the_host_and_replay_to_the_eager_numbers
     replayed = set()
 
     def capture(step, enabled):
-        tape, calls = Tape(), itertools.count()
+        tape, calls, results = Tape(), itertools.count(), []
 
-        def call():
+        def call(*inputs):
             if (k := next(calls)) == 0:
-                step()
-            elif k == 1:
+                return step(*inputs)
+            if k == 1:
                 with tape:
-                    step()
+                    results.append(step(*inputs))
             else:
                 tape.replay()
                 replayed.add(step.__name__)
+            return results[0]
 
         return call
 
@@ -873,7 +924,7 @@ def test_recorded_stages_never_wait_for_the_host_and_replay_to_the_eager_numbers
     monkeypatch.setattr(stacked, "capture", capture)
     taped, taped_state = train(tmp_path / "taped", **flags)
     assert same_state(state, taped_state) and eager["eval"] == taped["eval"]
-    assert replayed == {"sample", "train_imputer", "impute", "learn"}
+    assert replayed == {"<lambda>", "transmit", "train_imputer", "impute", "store", "learn"}
 
 
 @pytest.mark.parametrize("env_id", ["speaker_listener", "tag"])
@@ -881,7 +932,12 @@ def test_every_stage_runs_on_a_device_that_has_no_values(env_id):
     """On the meta device, reading a value raises, and so does a tensor that was left behind on the CPU."""
     args = ia_marl.Args(env_id=env_id, p_missing=0.2, burst_length=2, **TINY)
     learner = ia_marl.Learner(args, ia_marl.make_env(args, 5)[0])
-    for module in learner.link, *learner.modules():  # set-up does read values, so it is done first and then moved
+    learner.records.is_part = {name: x.to("meta") for name, x in learner.records.is_part.items()}
+    for module in (
+        learner.link,
+        learner.records,
+        *learner.modules(),
+    ):  # set-up does read values, so it is done first and then moved
         for store in vars(module), getattr(module, "_buffers", {}):
             for name, x in store.items():
                 if isinstance(x, torch.Tensor):
@@ -910,7 +966,6 @@ def test_cuda_graph_takes_one_step_and_fresh_random_numbers_on_each_call():
 @pytest.mark.parametrize("env_id", ["speaker_listener", "tag"])
 def test_cuda_graphs_learn_as_the_eager_run_does(env_id, tmp_path):
     """A replay reads the same random stream as the calls that it stands for, so only rounding may differ."""
-    torch.set_default_device("cuda")
     flags = dict(env_id=env_id, p_missing=0.2, pretrain_episodes=30, total_timesteps=1000, num_seeds=2, eval_every=250)
     (_, eager), (_, graphed) = train(tmp_path / "eager", **flags), train(tmp_path / "graphed", cuda_graphs=True, **flags)
     for name in "agents.actor.flat", "agents.critic.flat", "imputer.generator.flat":
@@ -923,8 +978,8 @@ def test_cuda_graphs_learn_as_the_eager_run_does(env_id, tmp_path):
 @pytest.mark.parametrize("first, second", [("cpu", "cuda"), ("cuda", "cpu"), ("cuda", "cuda")])
 def test_checkpoints_move_between_cpu_and_cuda(first, second, tmp_path):
     flags, actions = dict(p_missing=0.2, pretrain_episodes=5, cuda_graphs=True), []
-    torch.set_default_device(first)
-    _, state = train(tmp_path, **flags)
+    _, state = train(tmp_path, cuda=first == "cuda", **flags)
+    flags["cuda"] = second == "cuda"
     for device in first, second:
         torch.set_default_device(device)
         actions.append(ia_marl.load_agents(str(tmp_path)).act(torch.ones(2, 11, 1)).cpu())

@@ -12,9 +12,13 @@ import importlib
 import inspect
 import json
 import os
+import random
 import sys
-from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,14 +27,18 @@ from pettingzoo import ParallelEnv
 from pettingzoo.utils import conversions, wrappers
 
 import envs
-from runlog import UserError
+from envs import UserError
 
 COPIES = 64  # a larger batch is played in waves, since one copy of an environment can take megabytes
 LONGEST_EPISODE = 1000  # for an environment that states no max_cycles
 REACH = 10.0  # how far an action goes towards an infinite bound
-POOLS: dict[tuple[Any, str, int], list[Any]] = {}  # every evaluation asks for the same copies again
+STEP_PARTS = ["observations", "rewards", "terminations", "truncations", "infos"]
 
 Step = tuple[dict[Any, Any], dict[Any, float], dict[Any, bool], dict[Any, bool], dict[Any, dict[str, Any]]]
+
+
+def is_run_folder(folder: Path) -> bool:
+    return (folder / "args.json").is_file() and any((folder / name).is_file() for name in ("checkpoint.pt", "policy.pt"))
 
 
 def find(env_id: str) -> Callable[..., Any]:
@@ -40,7 +48,14 @@ def find(env_id: str) -> Callable[..., Any]:
         raise UserError(f"--env-id {env_id} is a task of informarl.py. {hint}")
     if not all(part.isidentifier() for part in env_id.split(".")):
         raise UserError(f"--env-id '{env_id}' is not the name of a module. {hint}")
-    if os.getcwd() not in sys.path:  # Python looks beside the script, not in the folder where the command was typed
+    # A stored run names its environment. That name must not lead to code that came with the run.
+    folder = Path.cwd()
+    for part in env_id.split("."):
+        if is_run_folder(folder) and ((folder / part).exists() or (folder / f"{part}.py").exists()):
+            raise UserError(f"The module {env_id} lies in a run folder, and code there is never run. Move it out.")
+        folder = folder / part
+    # Python looks beside the script, not in the folder where the command was typed.
+    if os.getcwd() not in sys.path and not is_run_folder(Path.cwd()):
         sys.path.append(os.getcwd())
     try:
         module = importlib.import_module(env_id)
@@ -82,63 +97,190 @@ def readable(space: Any) -> bool:
 
 
 def decoder(space: Any) -> Callable[[Annotated[np.ndarray, "B A"]], list[Any]]:
-    """From the policy's numbers, a one-hot or a point of [-1, 1]^A, to B members of `space`."""
+    """From the policy's numbers, one-hots or a point of [-1, 1]^A, to B members of `space`."""
     if isinstance(space, spaces.Discrete):
         return lambda x: (x[:, : space.n].argmax(1) + space.start).tolist()
-    low, high = space.low.astype(float).ravel(), space.high.astype(float).ravel()
+
+    if isinstance(space, spaces.MultiDiscrete):
+
+        def decode_choices(x: np.ndarray) -> list[Any]:
+            *one_hots, _padding = np.split(x, space.nvec.cumsum(), axis=1)
+            choices = np.stack([one_hot.argmax(1) for one_hot in one_hots], 1)
+            return list((choices.reshape(-1, *space.shape) + space.start).astype(space.dtype))
+
+        return decode_choices
+
+    low = space.low.astype(float).ravel()
+    high = space.high.astype(float).ravel()
     # An integer Box stores infinity as its type's limit, and some environments write a float's limit to mean the same.
-    below, above = space.bounded_below.ravel() & (low > -1e18), space.bounded_above.ravel() & (high < 1e18)
-    low, high = np.where(below, low, high.clip(max=0) - REACH), np.where(above, high, low.clip(min=0) + REACH)
+    has_low = space.bounded_below.ravel() & (low > -1e18)
+    has_high = space.bounded_above.ravel() & (high < 1e18)
+    low, high = np.where(has_low, low, high.clip(max=0) - REACH), np.where(has_high, high, low.clip(min=0) + REACH)
     whole = space.dtype.kind != "f"
-    middle, half = (low + high) / 2, (high - low + whole) / 2  # each integer gets an equal share of [-1, 1]
+    middle = (low + high) / 2
+    half = (high - low + 1) / 2 if whole else (high - low) / 2  # each integer gets an equal share of [-1, 1]
 
     def decode(x: np.ndarray) -> list[Any]:
         x = middle + half * x[:, : len(low)]
-        x = (x.round() if whole else x).clip(low, high).astype(space.dtype).reshape(-1, *space.shape)
+        if whole:
+            x = x.round()
+        x = x.clip(low, high).astype(space.dtype).reshape(-1, *space.shape)
         return [x[b, ...] for b in range(len(x))]  # the dots keep an action of shape () an array
 
     return decode
 
 
+def stated_limit(env: Any, option: Any = None) -> int | None:
+    """The most steps in an episode: the largest `max_cycles` that an option, a wrapper or the environment states."""
+    stated = [option, getattr(getattr(env, "unwrapped", None), "max_cycles", None)]
+    for _ in range(100):  # a wrapper may make an episode of several of the inner environment's
+        stated.append(getattr(env, "max_cycles", None))
+        inside = getattr(env, "__dict__", {})
+        env = inside.get("env", inside.get("aec_env"))
+        if env is None:
+            break
+    limits = [int(x) for x in stated if isinstance(x, int | float | np.integer) and 0 < x < np.inf]
+    return max(limits, default=None)
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@dataclass
+class Pool:
+    """The copies of one environment. Training and every evaluation use the same ones."""
+
+    copies: list[Any]
+    independent: bool | None = None  # whether they can play side by side; None until that has been tried
+
+
+POOLS: dict[tuple[Any, str], Pool] = {}
+
+
+class Row(NamedTuple):
+    """One step of W episodes, with the fields of envs.Episodes."""
+
+    obs: Annotated[np.ndarray, "W N O"]
+    actions: Annotated[np.ndarray, "W N A"]
+    rewards: Annotated[np.ndarray, "W N"]
+    acted: Annotated[np.ndarray, "W N"]
+    live: Annotated[np.ndarray, "W N"]
+
+
 class Bridge:
-    """`batch` episodes at a time of any module's parallel_env(**kwargs)."""
+    """`batch` episodes at a time of any module's parallel_env(**kwargs). It is an envs.Team, and envs.Outside.
+
+    With `one_copy`, a second copy of the environment is never made, and episodes are played one after another.
+    """
 
     def __init__(self, env_id: str, kwargs: dict[str, Any], batch: int, one_copy: bool = False) -> None:
-        self.env_id, self.batch, make = env_id, batch, find(env_id)
-        self.make = lambda: unchecked(make(**copy.deepcopy(kwargs)))
-        self.pool = POOLS.setdefault((make, repr(kwargs), batch), [])
+        self.env_id = env_id
+        self.kwargs = kwargs
+        self.batch = batch
+        self.parallel_env = find(env_id)
+        self.watch: Callable[[Any], None] | None = None  # is shown the first copy before each step
+
+        key = self.parallel_env, repr(kwargs)
+        self.pool = POOLS.get(key) or Pool([self.make()])
+        env = self.pool.copies[0]
+        self.read_spaces(env)
+        limit = stated_limit(env, kwargs.get("max_cycles"))
+        self.longest_episode = LONGEST_EPISODE if limit is None else limit + 1  # some count their cycles from 0
+        if key not in POOLS:
+            self.start(env, 0, self.blank_row(1).obs[0])  # an older API or an action mask shows here, before training
+            POOLS[key] = self.pool
+
+        if not one_copy and self.pool.independent is None:
+            self.pool.independent = self.copies_are_independent()
+            if not self.pool.independent:
+                print(f"Note: copies of {env_id} share their state, so it plays one episode at a time.", file=sys.stderr)
+        self.side_by_side = COPIES if self.pool.independent and not one_copy else 1
+
+    def make(self) -> Any:
         try:
-            env = self.pool[0] if self.pool else self.make()
+            return unchecked(self.parallel_env(**copy.deepcopy(self.kwargs)))
         except (TypeError, ValueError, AssertionError, ImportError) as error:  # PettingZoo checks options by assert
-            given = json.dumps(kwargs, default=str)
-            raise UserError(f"{env_id}.parallel_env() failed with --env-kwargs '{given}': {error}") from error
+            given = json.dumps(self.kwargs, default=str)
+            raise UserError(f"{self.env_id}.parallel_env() failed with --env-kwargs '{given}': {error}") from error
+
+    def read_spaces(self, env: Any) -> None:
         if hasattr(env, "agent_iter") or not getattr(env, "possible_agents", None):
-            raise UserError(f"{env_id}.parallel_env() must return a ParallelEnv that lists all its possible_agents.")
+            raise UserError(f"{self.env_id}.parallel_env() must return a ParallelEnv that lists all its possible_agents.")
         self.index = {agent: i for i, agent in enumerate(env.possible_agents)}
         self.observation_spaces = [env.observation_space(agent) for agent in self.index]
         self.action_spaces = [env.action_space(agent) for agent in self.index]
         for agent, observed, chosen in zip(self.index, self.observation_spaces, self.action_spaces, strict=True):
             if not readable(observed) or not spaces.flatdim(observed):
                 raise UserError(
-                    f"{agent} of {env_id} observes {observed}. Wrap it to give a non-empty Box, Discrete, MultiDiscrete or "
-                    "MultiBinary, or a Dict or Tuple of those with no action_mask, which the actors cannot obey."
+                    f"{agent} of {self.env_id} observes {observed}. Wrap it to give a non-empty Box, Discrete, MultiDiscrete "
+                    "or MultiBinary, or a Dict or Tuple of those with no action_mask, which the actors cannot obey."
                 )
-            if not isinstance(chosen, spaces.Box | spaces.Discrete) or not spaces.flatdim(chosen):
-                raise UserError(f"{agent} of {env_id} acts in {chosen}. Wrap it to take a non-empty Box or a Discrete.")
+            if not isinstance(chosen, spaces.Box | spaces.Discrete | spaces.MultiDiscrete) or not spaces.flatdim(chosen):
+                raise UserError(
+                    f"{agent} of {self.env_id} acts in {chosen}. Wrap it to take a non-empty Box, Discrete or MultiDiscrete."
+                )
         self.names = [str(agent) for agent in self.index]
         self.obs_sizes = [spaces.flatdim(space) for space in self.observation_spaces]
         self.action_sizes = [spaces.flatdim(space) for space in self.action_spaces]
-        self.discrete = [isinstance(space, spaces.Discrete) for space in self.action_spaces]
+        self.discrete: list[bool | list[int]] = [
+            space.nvec.ravel().tolist() if isinstance(space, spaces.MultiDiscrete) else isinstance(space, spaces.Discrete)
+            for space in self.action_spaces
+        ]
         self.decoders = [decoder(space) for space in self.action_spaces]
-        stated: Any = kwargs.get("max_cycles", getattr(getattr(env, "unwrapped", env), "max_cycles", None))
-        known = isinstance(stated, int | float | np.integer) and 0 < stated < np.inf
-        self.longest_episode = int(stated) + 1 if known else LONGEST_EPISODE  # some count their cycles from 0
-        if not self.pool:
-            self.start(env, 0, np.zeros((len(self.names), max(self.obs_sizes)), np.float32))  # masks may come in infos
-            self.pool.append(env)
 
-    def read(self, agent: Any, observations: dict[Any, Any], infos: Any, row: Annotated[np.ndarray, "N O"]) -> None:
-        """Copy an agent's observation into `row` at once: an environment may write its next one over the same array."""
+    def copies_are_independent(self) -> bool:
+        """Does an episode go as it did alone, while a second copy plays too? Not if both drive one simulator."""
+        try:
+            second = self.make()
+        except Exception as error:
+            fix = "If it can exist only once in a process, pass --num-envs 1."
+            raise UserError(f"A second copy of {self.env_id} could not be made: {error!r}. {fix}") from error
+        first = self.pool.copies[0]
+        action = {agent: self.decoders[i](np.full((1, self.action_sizes[i]), 0.5))[0] for agent, i in self.index.items()}
+
+        def trial(beside: Any = None) -> list[np.ndarray]:
+            row = self.blank_row(1)
+            with random_state_kept():
+                agents = self.start(first, 0, row.obs[0])
+                finished: set[Any] = set()
+                seen = []
+                while agents and len(seen) < 10:
+                    if beside is not None:
+                        with random_state_kept():  # sharing NumPy's global generator is no harm
+                            self.start(beside, 1, self.blank_row(1).obs[0])
+                            beside.step({agent: action[agent] for agent in beside.agents})
+                    next_row = self.blank_row(1)
+                    agents = self.step(first, {agent: action[agent] for agent in agents}, finished, row, next_row, 0)
+                    seen.append(np.concatenate([row.rewards.ravel(), next_row.obs.ravel()]))
+            return seen
+
+        alone = trial()
+        repeats = np.array_equal(alone, trial(), equal_nan=True)  # if it does not, the trial can tell nothing
+        if second is first or (repeats and not np.array_equal(alone, trial(beside=second), equal_nan=True)):
+            return False
+        self.pool.copies.append(second)
+        return True
+
+    def blank_row(self, episodes: int) -> Row:
+        shape = episodes, len(self.names)
+        return Row(
+            obs=np.zeros((*shape, max(self.obs_sizes)), np.float32),
+            actions=np.zeros((*shape, max(self.action_sizes)), np.float32),
+            rewards=np.zeros(shape, np.float32),
+            acted=np.zeros(shape, bool),
+            live=np.zeros(shape, bool),
+        )
+
+    def read(self, agent: Any, observations: dict[Any, Any], infos: Any, obs: Annotated[np.ndarray, "N O"]) -> None:
+        """Copy an agent's observation into `obs` at once: an environment may write its next one over the same array."""
         i = self.index[agent]
         space, size = self.observation_spaces[i], self.obs_sizes[i]
         if "action_mask" in (infos.get(agent) or ()):
@@ -148,9 +290,25 @@ class Bridge:
             )
         try:
             x = observations[agent]
-            row[i, :size] = np.asarray(x if type(space) is spaces.Box else spaces.flatten(space, x)).reshape(size)
+            obs[i, :size] = np.asarray(x if type(space) is spaces.Box else spaces.flatten(space, x)).reshape(size)
         except (ValueError, TypeError, LookupError) as error:
             raise UserError(f"{agent} of {self.env_id} got no observation that fits its space, {space}: {error!r}") from error
+
+    def number(self, agent: Any, reward: Any) -> float:
+        """A reward as a number. It may come as an array with one in it."""
+        try:
+            return reward if isinstance(reward, float) else float(np.asarray(reward).item())
+        except (ValueError, TypeError):
+            raise UserError(f"{self.env_id} paid {agent} {reward!r}. Wrap it so that a reward is one number.") from None
+
+    def unpack(self, result: Any, method: str, parts: list[str]) -> Any:
+        """What reset() or step() returned, if it is a dictionary for each of `parts`, as today's PettingZoo has it."""
+        if not isinstance(result, tuple | list) or len(result) != len(parts) or not all(hasattr(x, "get") for x in result):
+            raise UserError(
+                f"{method}() of {self.env_id} must return {len(parts)} dictionaries: {', '.join(parts)}. "
+                "It may follow an older PettingZoo API. Update it, or wrap it."
+            )
+        return result
 
     def in_play(self, env: Any, finished: set[Any]) -> list[Any]:
         """Who acts next. An episode is over once all have finished, even if the environment does not empty its list."""
@@ -163,12 +321,40 @@ class Bridge:
                 )
         return agents
 
-    def start(self, env: Any, seed: int, row: Annotated[np.ndarray, "N O"]) -> list[Any]:
-        observations, infos = env.reset(seed=seed)
-        if not (agents := self.in_play(env, set())):
+    def start(self, env: Any, seed: int, obs: Annotated[np.ndarray, "N O"]) -> list[Any]:
+        """Reset one copy, and write its first observations into `obs`. Returns who acts first."""
+        try:
+            result = env.reset(seed=seed)
+        except TypeError as error:
+            if "'seed'" not in str(error):
+                raise
+            raise UserError(f"reset() of {self.env_id} takes no seed. It may follow an older API. Update it.") from error
+        observations, infos = self.unpack(result, "reset", ["observations", "infos"])
+        agents = self.in_play(env, set())
+        if not agents:
             raise UserError(f"{self.env_id} has no agents after reset(). It must fill env.agents there.")
         for agent in agents:
-            self.read(agent, observations, infos, row)
+            self.read(agent, observations, infos, obs)
+        return agents
+
+    def step(self, env: Any, actions: dict[Any, Any], finished: set[Any], row: Row, next_row: Row, b: int) -> list[Any]:
+        """Step one copy, and write what happened into place `b` of the two rows. Returns who acts next."""
+        agents = list(actions)
+        observations, paid, ended, timed_out, infos = self.unpack(env.step(actions), "step", STEP_PARTS)
+        for agent, i in self.index.items():
+            row.rewards[b, i] = self.number(agent, paid.get(agent, 0.0))
+        for agent in agents:
+            i = self.index[agent]
+            row.acted[b, i] = row.live[b, i] = True
+            if ended.get(agent) or timed_out.get(agent) or agent not in env.agents:
+                finished.add(agent)
+                next_row.live[b, i] = bool(timed_out.get(agent)) and not ended.get(agent)
+                next_row.obs[b, i] = row.obs[b, i]  # PettingZoo only warns if a final observation is left out
+                if observations.get(agent) is not None:
+                    self.read(agent, observations, {}, next_row.obs[b])
+        agents = self.in_play(env, finished)
+        for agent in agents:
+            self.read(agent, observations, infos, next_row.obs[b])
         return agents
 
     def require_finite(self, values: Annotated[np.ndarray, "B N ..."], what: str) -> None:
@@ -177,71 +363,90 @@ class Bridge:
             name = self.names[np.argwhere(~np.isfinite(values))[0, 1]]
             raise UserError(f"{self.env_id} gave {name} {what} that is NaN or infinite. Wrap it to give finite numbers.")
 
-    def wave(self, policy: envs.Policy, seeds: list[int], first: int) -> list[list[np.ndarray]]:
-        """W episodes in lockstep, one per seed, from place `first` on. Returns the rows of Episodes, each part (W, N, ...)."""
-        W, N, O, A = len(seeds), len(self.names), max(self.obs_sizes), max(self.action_sizes)
-        self.pool += [self.make() for _ in range(W - len(self.pool))]
+    def wave(self, policy: envs.Policy, seeds: list[int], first: int) -> list[Row]:
+        """W episodes in lockstep, one for each seed. They have the places from `first` on in the batch."""
+        W = len(seeds)
+        places = slice(first, first + W)
+        self.pool.copies += [self.make() for _ in range(W - len(self.pool.copies))]
+        copies = self.pool.copies[:W]
 
-        def blank() -> list[np.ndarray]:
-            numbers = [np.zeros((W, N, *width), np.float32) for width in ([O], [A], [])]
-            return [*numbers, np.zeros((W, N), bool), np.zeros((W, N), bool)]
-
-        rows = [blank()]
-        playing = [self.start(env, seed, row) for env, seed, row in zip(self.pool, seeds, rows[0][0], strict=False)]
+        rows = [self.blank_row(W)]
+        playing = [self.start(env, seed, obs) for env, seed, obs in zip(copies, seeds, rows[0].obs, strict=True)]
         finished: list[set[Any]] = [set() for _ in seeds]
         # An episode's place in the batch tells the policy whose seed it is, so the policy is always shown the whole batch.
-        shown = torch.zeros(N, O, self.batch)
+        shown = torch.zeros(len(self.names), max(self.obs_sizes), self.batch)
         while any(playing):
             if len(rows) > self.longest_episode:
                 raise UserError(
                     f"An episode of {self.env_id} has not ended after {self.longest_episode} steps. "
                     "Give the environment a time limit, and state it in an option or attribute named max_cycles."
                 )
-            rows.append(blank())
-            (obs, actions, rewards, acted, live), (next_obs, _, _, _, next_live) = rows[-2:]
-            self.require_finite(obs, "an observation")
-            shown[..., first : first + W] = torch.as_tensor(obs).permute(1, 2, 0)
+            if self.watch is not None and first == 0 and playing[0]:
+                self.watch(copies[0])
+            row, next_row = rows[-1], self.blank_row(W)
+            rows.append(next_row)
+
+            self.require_finite(row.obs, "an observation")
+            shown[..., places] = torch.as_tensor(row.obs).permute(1, 2, 0)
             # A seed that has diverged acts NaN, which would stop the environment and with it the other seeds.
-            actions[:] = policy(shown)[..., first : first + W].nan_to_num().permute(2, 0, 1).numpy(force=True)
-            decoded = [decode(actions[:, i]) for i, decode in enumerate(self.decoders)]
-            for b, (env, agents) in enumerate(zip(self.pool, playing, strict=False)):
-                if not agents:
-                    continue
-                observations, paid, ended, timed_out, infos = env.step({a: decoded[self.index[a]][b] for a in agents})
-                for agent, i in self.index.items():
-                    rewards[b, i] = paid.get(agent, 0)
-                for agent in agents:
-                    i = self.index[agent]
-                    acted[b, i] = live[b, i] = True
-                    if ended.get(agent) or timed_out.get(agent) or agent not in env.agents:
-                        finished[b].add(agent)
-                        next_live[b, i] = timed_out.get(agent) and not ended.get(agent)
-                        next_obs[b, i] = obs[b, i]  # PettingZoo only warns if a final observation is left out
-                        if observations.get(agent) is not None:
-                            self.read(agent, observations, {}, next_obs[b])
-                playing[b] = self.in_play(env, finished[b])
-                for agent in playing[b]:
-                    self.read(agent, observations, infos, next_obs[b])
-            actions *= acted[..., None]
-            self.require_finite(rewards, "a reward")
-        self.require_finite(rows[-1][0], "an observation")
+            row.actions[:] = policy(shown)[..., places].nan_to_num().permute(2, 0, 1).numpy(force=True)
+            decoded = [decode(row.actions[:, i]) for i, decode in enumerate(self.decoders)]
+
+            for b, env in enumerate(copies):
+                if playing[b]:
+                    actions = {agent: decoded[self.index[agent]][b] for agent in playing[b]}
+                    playing[b] = self.step(env, actions, finished[b], row, next_row, b)
+            row.actions[:] *= row.acted[..., None]
+            self.require_finite(row.rewards, "a reward")
+        self.require_finite(rows[-1].obs, "an observation")
         return rows
 
     def play(self, policy: envs.Policy) -> envs.Episodes:
         """One whole episode for each place in the batch, padded with zeros to the longest. Resets are seeded from torch."""
         seeds = torch.randint(2**31 - 1, (self.batch,)).tolist()
-        waves = {first: self.wave(policy, seeds[first : first + COPIES], first) for first in range(0, self.batch, COPIES)}
+        W = self.side_by_side
+        waves = {first: self.wave(policy, seeds[first : first + W], first) for first in range(0, self.batch, W)}
+
         height = max(map(len, waves.values()))  # T + 1
-        parts = [np.zeros((self.batch, height, *x.shape[1:]), x.dtype) for x in waves[0][0]]
+        whole = Row(*(np.zeros((self.batch, height, *x.shape[1:]), x.dtype) for x in self.blank_row(1)))
         for first, rows in waves.items():
-            for whole, steps in zip(parts, zip(*rows, strict=True), strict=True):
-                whole[first : first + COPIES, : len(rows)] = np.stack(steps, 1)
+            for field, steps in zip(whole, zip(*rows, strict=True), strict=True):
+                field[first : first + W, : len(rows)] = np.stack(steps, 1)
+
         # A reward paid before an agent's first step or after its last has no record of its own, so it joins the nearest.
-        _, _, rewards, acted, _ = parts
-        for b, t, i in np.argwhere((rewards != 0) & ~acted & acted.any(1, keepdims=True)):
-            rewards[b, t.clip(*acted[b, :, i].nonzero()[0][[0, -1]]), i] += rewards[b, t, i]
-            rewards[b, t, i] = 0
-        return envs.Episodes(*map(torch.as_tensor, parts))
+        takes_part = whole.acted.any(1, keepdims=True)
+        for b, t, i in np.argwhere((whole.rewards != 0) & ~whole.acted & takes_part):
+            its_steps = np.flatnonzero(whole.acted[b, :, i])
+            nearest = t.clip(its_steps[0], its_steps[-1])
+            whole.rewards[b, nearest, i] += whole.rewards[b, t, i]
+            whole.rewards[b, t, i] = 0
+        whole.rewards[:] *= takes_part  # an agent that is never there earns nothing
+        return envs.Episodes(*map(torch.as_tensor, whole))
+
+
+def film(env_id: str, kwargs: dict[str, Any], policy: envs.Policy, seeds: int, episodes: int) -> list[np.ndarray]:
+    """The environment's own pictures of some episodes, as the first of the policy's `seeds` plays them."""
+    parameters = inspect.signature(find(env_id)).parameters.values()
+    if any(x.name == "render_mode" or x.kind is x.VAR_KEYWORD for x in parameters):
+        kwargs = kwargs | {"render_mode": "rgb_array"}
+    frames = []
+
+    def take_picture(env: Any) -> None:
+        try:
+            picture = np.array(env.render())
+        except (NotImplementedError, AttributeError):
+            picture = np.array(None)
+        if picture.ndim != 3 or picture.shape[2] not in (3, 4):
+            raise UserError(f'{env_id} gives no picture from render() with render_mode="rgb_array". Leave out --gif.')
+        if picture.dtype.kind == "f" and picture.max() <= 1:
+            picture = 255 * picture
+        frames.append(picture.astype(np.uint8))
+
+    bridge = Bridge(env_id, kwargs, batch=1, one_copy=True)
+    bridge.watch = take_picture
+    for _ in range(episodes):
+        bridge.play(lambda obs: policy(obs.repeat(1, 1, seeds)))
+    return frames
 
 
 class Scenario(ParallelEnv):
@@ -262,6 +467,10 @@ class Scenario(ParallelEnv):
             agent: spaces.Discrete(len(envs.MOVES)) if self.navigation else spaces.Box(-1, 1, (world.action_sizes[i],))
             for i, agent in enumerate(world.names)
         }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy gets a random stream of its own, as one of mpe2 does. Vectorised copies would else play the same layouts."""
+        vars(self).update(state, np_random=np.random.default_rng())
 
     def observation_space(self, agent: str) -> Any:
         return self.observation_spaces[agent]
@@ -357,7 +566,12 @@ class LoseRecords(wrappers.BaseParallelWrapper):
     """
 
     def __init__(
-        self, env: Any, p_missing: float | Sequence[float], burst_length: float | None = None, lose: str = "record"
+        self,
+        env: Any,
+        p_missing: float | Sequence[float] = 0.0,
+        burst_length: float | None = None,
+        lose: str = "record",
+        loss_trace: str | Path | None = None,
     ) -> None:
         """`p_missing` is one probability, or one for each of possible_agents. See envs.Link for the rest."""
         super().__init__(env)
@@ -368,14 +582,35 @@ class LoseRecords(wrappers.BaseParallelWrapper):
         if lose not in ("record", "observation", "action", "reward"):
             raise ValueError(f"lose is 'record', 'observation', 'action' or 'reward', not {lose!r}.")
         with torch.device("cpu"):
-            self.link = envs.Link(np.broadcast_to(rates, len(self.index)).tolist(), burst_length, lose)
+            trace = None
+            if loss_trace is not None:
+                trace = envs.unpack_trace(envs.read_trace(loss_trace), [str(agent) for agent in self.index])
+            self.link = envs.Link(np.broadcast_to(rates, len(self.index)).tolist(), burst_length, lose, trace)
+        self.stretch = stated_limit(env) or 1  # with no stated limit, an episode may run over the trace's end, into its start
+        self.link.require_steps(self.stretch)
         self.loss_random = np.random.default_rng()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy gets a random stream of its own, or vectorised copies would all lose the same records."""
+        vars(self).update(state, loss_random=np.random.default_rng())
+
+    def next_losses(self) -> list[bool]:
+        """For each possible agent, whether its record of this step is lost."""
+        self.steps_taken += 1
+        if self.link.trace is None:
+            self.lost = self.link.advance(self.lost, torch.from_numpy(self.loss_random.random(len(self.index))))
+            return self.lost.tolist()
+        self.link.require_steps(self.steps_taken)
+        return self.link.trace[(self.trace_start + self.steps_taken - 1) % len(self.link.trace)].tolist()
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[dict[Any, Any], dict[Any, Any]]:
         if seed is not None:  # with the bare seed, the losses would be the very draws that lay out the episode
             self.loss_random = np.random.default_rng([seed, 1])
         observations, infos = self.env.reset(seed=seed, options=options)
         self.lost: torch.Tensor | None = None
+        self.steps_taken = 0
+        if self.link.trace is not None:
+            self.trace_start = int(self.loss_random.integers(len(self.link.trace) - self.stretch + 1))
         self.seen = copy.deepcopy(observations)  # an environment may write its next observation over the same array
         return observations, infos
 
@@ -383,8 +618,7 @@ class LoseRecords(wrappers.BaseParallelWrapper):
         taken = {agent: copy.deepcopy(actions.get(agent)) for agent in self.env.agents}
         observations, rewards, ended, timed_out, infos = self.env.step(actions)
         acted_on, self.seen, infos = self.seen, copy.deepcopy(observations), dict(infos)
-        self.lost = self.link.advance(self.lost, torch.from_numpy(self.loss_random.random(len(self.index))))
-        lost = self.lost.tolist()
+        lost = self.next_losses()
         for agent, action in taken.items():
             record = {"observation": acted_on[agent], "action": action, "reward": rewards.get(agent, 0.0)}
             if ended.get(agent) or timed_out.get(agent):

@@ -83,7 +83,8 @@ def record(settings: ia_marl.Args, agents: ia_marl.Agents | None, count: int) ->
 
 def make(name: str, groups: Tensor) -> gain.Imputer:
     if name in GAIN_VARIANTS:
-        return gain.GAIN(1, groups, **{"hiding": gain.HIDING} | GAIN_VARIANTS[name])
+        options: dict[str, Any] = {"hiding": gain.HIDING} | GAIN_VARIANTS[name]
+        return gain.GAIN(1, groups, **options)
     return imputers.make(name, 1, groups, hiding=gain.HIDING)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import imputers
+from reproduce import imputer_errors
 
 GROUPS = torch.tensor([0, 0, 1, 1, 1])
 every_imputer = pytest.mark.parametrize("name", imputers.NAMES)
@@ -171,10 +172,12 @@ def test_an_unknown_name_lists_the_choices():
 
 def test_the_comparison_prints_every_imputer_and_draws(tmp_path, capsys):
     figure = tmp_path / "picture.png"
-    imputers.compare(imputers.Args(("speaker_listener",), p_missing=(), train_episodes=10, eval_episodes=5, figure=figure))
+    imputer_errors.compare(
+        imputer_errors.Args(("speaker_listener",), p_missing=(), train_episodes=10, eval_episodes=5, figure=figure)
+    )
     rows = [row.strip("| ").split(" | ") for row in capsys.readouterr().out.splitlines() if row.startswith("| ")][1:]
     errors = {name: [float(x) for x in cell.split(" / ")] for name, cell, *_ in rows}
-    assert len(errors) == len(imputers.NAMES) + 3 and figure.read_bytes().startswith(b"\x89PNG")
+    assert len(errors) == len(imputers.NAMES) + 4 and figure.read_bytes().startswith(b"\x89PNG")
     assert errors["interpolate"][0] < errors["mean"][0] < errors["token"][0]
 
 
@@ -183,4 +186,4 @@ def test_the_comparison_prints_every_imputer_and_draws(tmp_path, capsys):
 )
 def test_the_comparison_refuses_bad_flags(flags):
     with pytest.raises(ValueError, match="--p-missing|--burst-length|--train-episodes|checkpoint.pt"):
-        imputers.compare(imputers.Args(**flags))
+        imputer_errors.compare(imputer_errors.Args(**flags))

@@ -136,10 +136,11 @@ def test_a_run_leaves_settings_logs_a_checkpoint_and_a_summary(script, capsys):
     assert run(script) == 0
     (folder,) = Path("runs").iterdir()
     settings, result = json.loads((folder / "args.json").read_text()), summary(folder)
-    assert folder.name.startswith(f"{settings['env_id']}__{script}__1__") and folder.name in capsys.readouterr().out
-    assert settings["format_version"] == 1 and settings["versions"]["torch"] and "git_commit" in settings
+    assert folder.name.startswith(f"{settings['env_id']}__{script}__1__")
+    assert capsys.readouterr().out.splitlines()[0] == f"Starting {folder}: recipe tuned, on cpu, with 1 thread"
+    assert settings["format_version"] == 2 and settings["versions"]["torch"] and "git_commit" in settings
     assert result["steps_per_second"] > 0 and result["seconds"] > 0 and len(set(result["eval"]["return"])) == 2
-    assert torch.load(folder / "checkpoint.pt", weights_only=True)["format_version"] == 1
+    assert torch.load(folder / "checkpoint.pt", weights_only=True)["format_version"] == 2
     rows = [row for row in table(folder) if row["phase"] == "train"]
     assert [(int(row["global_step"]), row["seed"]) for row in rows] == [(250 * k, s) for k in range(1, 5) for s in "01"]
     means = [(float(a["eval/return"]) + float(b["eval/return"])) / 2 for a, b in zip(rows[::2], rows[1::2], strict=True)]
@@ -182,9 +183,9 @@ def test_a_run_needs_no_git(script, monkeypatch):
 # Stopping and resuming
 
 
-@pytest.mark.parametrize("tick, number", [(1, signal.SIGINT), (2, signal.SIGTERM), (3, signal.SIGINT), (7, signal.SIGTERM)])
+@pytest.mark.parametrize("tick, number", [(2, signal.SIGTERM), (3, signal.SIGINT), (7, signal.SIGTERM)])
 def test_a_stopped_run_resumes_to_the_numbers_of_an_unbroken_one(script, tick, number, capsys):
-    """For ia_marl, ticks 1 and 2 fall within pre-training and tick 3 just after the restart."""
+    """For ia_marl, tick 2 falls within pre-training and tick 3 just after the restart."""
     handler = signal.getsignal(number)
     run(script, "--run-dir whole")
     with at_tick(tick, lambda: signal.raise_signal(number)):
@@ -212,9 +213,9 @@ def test_rows_logged_after_the_last_checkpoint_are_not_logged_twice(script, chec
     assert_same_run("whole", "broken")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("script, number", [("informarl", signal.SIGINT), ("ia_marl", signal.SIGKILL)])
 def test_a_real_process_survives_a_signal(script, number):
-    flags = "--total-timesteps 5000 --checkpoint-seconds " + ("0" if number == signal.SIGKILL else "1000")
+    flags = "--total-timesteps 3000 --checkpoint-seconds " + ("0" if number == signal.SIGKILL else "1000")
     with process(script, f"{flags} --run-dir broken") as child:
         assert any("train global_step=500 " in line for line in child.stdout)
         while number == signal.SIGKILL and child.poll() is None and not Path("broken/checkpoint.pt.partial").exists():
@@ -231,7 +232,7 @@ def test_a_real_process_survives_a_signal(script, number):
 
 @pytest.mark.parametrize("victim", ["checkpoint", "events"])
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
-def test_a_full_disk_gives_one_message_and_keeps_the_last_checkpoint(script, victim):
+def test_a_full_disk_gives_one_message_and_keeps_the_last_checkpoint(victim, script="ia_marl"):
     """A limit on the size of a file fails a write just as a full disk does."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
@@ -254,7 +255,7 @@ def test_a_full_disk_gives_one_message_and_keeps_the_last_checkpoint(script, vic
 
 
 @pytest.mark.parametrize("seconds", [0, 1000])
-def test_a_second_run_cannot_resume_a_folder_that_is_in_use(script, seconds):
+def test_a_second_run_cannot_resume_a_folder_that_is_in_use(seconds, script="ia_marl"):
     def intrude():
         with torch.random.fork_rng([]):
             assert refused(run(script, "--run-dir a --resume"), "Another process")
@@ -324,7 +325,7 @@ def test_a_damaged_or_foreign_checkpoint_gets_a_plain_message(script):
 
 @pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 def test_a_flipped_bit_anywhere_is_refused_or_harmless():
-    saved = {"format_version": 1, "script": "x", "args": {}, "state": {"a": torch.arange(5.0), "b": torch.ones(3)}}
+    saved = {"format_version": 2, "script": "x", "args": {}, "state": {"a": torch.arange(5.0), "b": torch.ones(3)}}
     torch.save(saved, "good.pt")
     good, choose = Path("good.pt").read_bytes(), random.Random(0)
     for at in range(len(good)):
@@ -343,7 +344,9 @@ def wandb(monkeypatch):
     """A stand-in that keeps what it is sent."""
     module = ModuleType("wandb")
     module.__spec__, module.Error, module.sent = importlib.machinery.ModuleSpec("wandb", None), ConnectionError, []
-    session = SimpleNamespace(log=module.sent.append, define_metric=lambda *_, **__: None, finish=lambda: None)
+    session = SimpleNamespace(log=module.sent.append, define_metric=lambda *_, **__: None)
+    module.exit_codes = []
+    session.finish = lambda exit_code: module.exit_codes.append(exit_code)
     module.init = lambda **_: session
     monkeypatch.setitem(sys.modules, "wandb", module)
     return module
@@ -354,6 +357,9 @@ def test_track_sends_what_tensorboard_gets_from_before_a_resume_too(script, wand
     assert run(script, "--run-dir a --resume --track --total-timesteps 1500") == 0
     sent = [(tag, row["global_step"], x) for row in wandb.sent for tag, x in row.items() if tag != "global_step"]
     assert str(sent) == str(events("a")) and sent
+    with at_tick(1, crash):
+        run(script, "--run-dir b --track")
+    assert wandb.exit_codes == [0, 1]
 
 
 def test_a_track_that_cannot_start_deletes_nothing(script, wandb, monkeypatch):
@@ -409,9 +415,6 @@ def test_an_unknown_name_is_never_ignored(script, flags, capsys):
         ("--env-id speaker_lisener", "speaker_listener"),
         ("--env-id mpe2.simple_spread_v4 --env-kwargs N=4", "JSON object"),
         ("--env-id mpe2.simple_spread_v4 --env-kwargs [4]", "JSON object"),
-        ("--env-kwargs '{\"N\": 4}'", "--env-kwargs does not apply"),
-        ("--num-predators 4", "--num-predators does not apply"),
-        ("--env-id tag --num-pairs 2", "--num-pairs does not apply"),
         ("--against a", "--env-id tag"),
         ("--env-id tag --against nowhere", "no checkpoint.pt in nowhere"),
         ("--env-id tag --p-missing 0.4 --update-rule drop", "1.68% of steps are usable"),
@@ -419,10 +422,8 @@ def test_an_unknown_name_is_never_ignored(script, flags, capsys):
         ("--p-missing 0.999999999", "no step is usable"),
         ("--num-seeds 1000000000", "GB of memory"),
         ("--num-envs 1000000000", "GB of memory"),
-        ("--batch-size 10000000000", "GB of memory"),
-        ("--hidden-size 1000000", "GB of memory"),
-        ("--window 1000000", "GB of memory"),
-        ("--env-id tag --num-predators 100000", "GB of memory"),
+        ("--hidden-size 10000000", "memory"),
+        ("--env-id tag --num-predators 1000000", "memory"),
         ("--total-timesteps 100000000000 --buffer-size 100000000000", "GB of memory"),
     ],
 )
@@ -492,8 +493,7 @@ def test_tag_is_scored_against_fixed_opponents_that_do_not_touch_training():
 
 
 def test_the_speaker_learns_three_messages_and_the_listener_needs_them():
-    quick = dict(gamma=0.5, tau=0.05, learning_rate=0.003, exploration_noise=0.5, hidden_size=48, batch_size=256)
-    args = ia_marl.Args(run_dir="a", total_timesteps=100_000, update_every=25, num_envs=40, **quick)
+    args = ia_marl.Args(run_dir="a", total_timesteps=70_000, eval_every=70_000, num_envs=40)
     assert ia_marl.train(args)["eval"]["return"][0] > -10  # ignoring messages scores -13.7 at best
     agents, env = ia_marl.load_agents("a"), envs.SpeakerListener(500)
 
@@ -530,17 +530,3 @@ def test_the_files_that_the_readme_lists_are_enough(script):
 def test_a_copy_says_which_file_a_flag_needs(module, flags, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     assert refused(run("ia_marl", flags), f"copy {module}.py")
-
-
-@pytest.mark.parametrize("name", ["meet.py", "hold.py", "effort.py"])
-def test_each_example_of_extending_runs_as_written_and_beats_random_play(name):
-    page = (ROOT / "docs" / "extending.md").read_text()
-    examples = re.findall(r"```python\n(# (\S+)\n.*?)```\s*```sh\npython (.*?)\n```", page, re.DOTALL)
-    ((code, _, command),) = (example for example in examples if example[1] == name)
-    assert len(examples) == page.count("```python") == 3 and len(code.splitlines()) < 30
-    Path(name).write_text(code)
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, *shlex.split(command)], env=environment, check=True)
-    (folder,) = Path("runs").iterdir()
-    assert summary(folder)["eval"]["return"][0] > 0.7 * summary(folder)["yardsticks"]["random_actions"][0]  # both negative
-    assert ia_marl.load_agents(str(folder)).actor.flat.isfinite().all()

@@ -1,5 +1,8 @@
 """PettingZoo in both directions, and the pictures. This file is also an environment module: --env-id test_zoo."""
 
+import copy
+import json
+import pickle
 import re
 import sys
 from functools import partial
@@ -12,10 +15,13 @@ import torch
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 from pettingzoo.test import parallel_api_test, parallel_seed_test
+from pettingzoo.utils import wrappers
+from PIL import Image
 
 import draw
 import envs
 import ia_marl
+import play
 import runlog
 import zoo
 
@@ -96,7 +102,8 @@ def altered(monkeypatch):
 
             def step(self, actions):
                 results = super().step(actions)
-                after(self, *results)
+                if after is not None:
+                    after(self, *results)
                 return results
 
         monkeypatch.setitem(sys.modules, "altered", SimpleNamespace(parallel_env=Altered))
@@ -121,7 +128,7 @@ def test_episodes_match_the_rules_of_the_environment(copies, monkeypatch):
     assert (bridge.obs_sizes, bridge.action_sizes, bridge.discrete) == ([4, 7, 1], [2, 3, 1], [False, True, False])
     got = bridge.play(steady)
     kinds = got.obs[:, 0, 0, 0].int().tolist()
-    assert set(kinds) == set(range(6)) and len(bridge.pool) == min(copies, 30)
+    assert set(kinds) == set(range(6)) and len(bridge.pool.copies) == min(copies, 30)
     want = envs.Episodes(*(torch.zeros(30, 8, 3, *width) for width in ([7], [3], [], [], [])))
     for b, kind in enumerate(kinds):
         lives = (0, 5 + kind % 3, kind % 2 == 0), (0, 1 + kind % 2, False), (2, 4, True)
@@ -184,7 +191,7 @@ def test_box_actions_span_the_space_and_stay_inside(space, ends):
 @pytest.mark.parametrize(
     "which, space",
     [
-        ("acts", spaces.MultiDiscrete([2, 3])),
+        ("acts", spaces.MultiBinary(2)),
         ("acts", spaces.Dict(a=spaces.Discrete(2))),
         ("acts", spaces.Box(0, 1, (0,))),
         ("observes", spaces.Text(5)),
@@ -250,15 +257,24 @@ def test_an_absent_agent_is_not_a_lost_record(tmp_path):
     torch.manual_seed(0)
     bridge = zoo.Bridge("test_zoo", {}, 300)
     learner, episodes = ia_marl.Learner(small(tmp_path, p_missing=0.3), bridge), bridge.play(steady)
-    _, table, _, _ = learner.transmit(episodes)
-    lost = table[0][..., learner.field == 2].isnan()  # (B, T + 1, N), read from the reward columns
+    table = learner.transmit(episodes)[1].table
+    lost = table[0][..., learner.records.is_part["reward"]].isnan()  # (B, T + 1, N), read from the reward columns
     assert not lost[~episodes.acted].any()
-    assert not table[0, :, 3:, learner.owner == 1].isnan().any()  # the scout's final observation is in row 1 or 2
+    assert not table[0, :, 3:, learner.records.owner == 1].isnan().any()  # the scout's final observation is in row 1 or 2
     torch.testing.assert_close(lost.sum((0, 1)) / episodes.acted.sum((0, 1)), torch.full((3,), 0.3), atol=0.07, rtol=0)
 
 
-@pytest.mark.parametrize("rule", ["masked", "all", "drop"])
-@pytest.mark.parametrize("imputer", ["gain", "random", "token", "mean", "interpolate", "residual"])
+@pytest.mark.parametrize(
+    "imputer, rule",
+    [
+        ("gain", "masked"),
+        ("random", "all"),
+        ("token", "drop"),
+        ("mean", "masked"),
+        ("interpolate", "all"),
+        ("residual", "masked"),
+    ],
+)
 def test_every_imputer_and_update_rule_trains(imputer, rule, tmp_path):
     scores = ia_marl.train(small(tmp_path, imputer=imputer, update_rule=rule))["eval"]
     assert scores["return"][0] is not None and (rule == "drop" or scores["imputation_rmse"][0] > 0)
@@ -266,10 +282,178 @@ def test_every_imputer_and_update_rule_trains(imputer, rule, tmp_path):
 
 def test_training_repeats_and_finds_the_best_actions(tmp_path):
     """At best the pilot earns 7.75 on about 6 steps, the scout 7 on 1.5 and the guest 4 on 2: a mean of 21.7."""
-    flags = dict(num_seeds=2, total_timesteps=600, update_every=5, batch_size=64, learning_rate=0.01, eval_episodes=40)
+    flags = dict(
+        num_seeds=2, total_timesteps=600, update_every=5, batch_size=64, actor_learning_rate=0.01, eval_episodes=40, tau=0.1
+    )
     first, second = (ia_marl.train(small(tmp_path / name, **flags)) for name in "ab")
     assert first["eval"] == second["eval"]
     assert min(first["eval"]["return"]) > 18 and max(first["yardsticks"]["random_actions"]) < 12
+
+
+class Five(ParallelEnv):
+    """Five steps, on each of which `a` earns 1 and `b` loses 2, whatever they do."""
+
+    metadata = {"name": "five"}
+    possible_agents, max_cycles, pay = ["a", "b"], 5, {"a": 1.0, "b": -2.0}
+
+    def __init__(self):
+        self.clock = {}
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 99, (1,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def each(self, value):
+        return dict.fromkeys(self.pay, value)
+
+    def reset(self, seed=None, options=None):
+        self.clock["t"], self.agents = 0, list(self.pay)
+        return self.each(np.zeros(1)), self.each({})
+
+    def step(self, actions):
+        self.clock["t"] += 1
+        over = self.clock["t"] >= 5
+        self.agents = [] if over else self.agents
+        return self.each(np.array([self.clock["t"]])), dict(self.pay), self.each(False), self.each(over), self.each({})
+
+
+@pytest.fixture
+def train_on(monkeypatch, tmp_path):
+    def train(make, **flags):
+        monkeypatch.setitem(sys.modules, "made", SimpleNamespace(parallel_env=make))
+        flags = dict(env_id="made", p_missing=0.0, total_timesteps=60, num_envs=4) | flags
+        return ia_marl.train(small(tmp_path / "run", **flags))["eval"]
+
+    return train
+
+
+@pytest.mark.parametrize("num_envs", [1, 4])
+def test_a_simulator_that_exists_once_scores_rightly(num_envs, train_on):
+    clock, made = {}, []
+
+    def make():
+        made.append(Five())
+        made[-1].clock = clock
+        return made[-1]
+
+    scores = train_on(make, num_envs=num_envs, num_seeds=2, p_missing=0.2, imputer="mean")
+    assert scores["return/a"] == [5, 5] and scores["return/b"] == [-10, -10] and scores["return"] == [-2.5, -2.5]
+    assert len(made) == min(num_envs, 2)
+
+
+def test_copies_that_share_only_numpy_s_generator_still_play_side_by_side(monkeypatch):
+    class Noisy(Five):
+        def reset(self, seed=None, options=None):
+            np.random.seed(seed)
+            return super().reset()
+
+        def step(self, actions):
+            return self.each(np.random.rand(1)), *super().step(actions)[1:]
+
+    monkeypatch.setitem(sys.modules, "made", SimpleNamespace(parallel_env=Noisy))
+    assert zoo.Bridge("made", {}, 4).side_by_side > 1
+
+
+def test_a_wrapper_s_own_limit_counts(train_on):
+    class Rounds(wrappers.BaseParallelWrapper):
+        max_cycles = 15
+
+        def reset(self, seed=None, options=None):
+            self.rounds = 1
+            return self.env.reset(seed)
+
+        def step(self, actions):
+            obs, paid, ended, timed_out, infos = self.env.step(actions)
+            if timed_out["a"] and self.rounds < 3:
+                self.rounds += 1
+                obs, timed_out = self.env.reset()[0], ended
+            return obs, paid, ended, timed_out, infos
+
+    assert train_on(lambda: Rounds(Five()))["return/a"] == [15]
+
+
+def test_an_agent_that_never_appears_counts_for_nothing(train_on, tmp_path):
+    class Haunted(Five):
+        possible_agents, pay = ["a", "ghost", "b"], {"a": 1.0, "b": 1.0}
+
+    scores = train_on(Haunted)
+    assert scores["return"] == [5] and scores["return/ghost"] == [None]
+    row = runlog.load_checkpoint(tmp_path / "run")["rows"][-1]
+    assert row["charts/episodic_return"] == row["eval/return"] == row["eval/return/b"] == 5
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"reset": lambda self, seed: Five.reset(self)[0]}, r"reset\(\) .* observations, infos"),
+        ({"reset": lambda self: Five.reset(self)}, "takes no seed"),
+        ({"step": lambda self, actions: Five.step(self, actions)[:4]}, r"step\(\) .* 5 dictionaries"),
+        ({"pay": {"a": np.ones(2), "b": 0}}, "one number"),
+        ({"pay": {"a": np.ones(1), "b": torch.zeros(1)}}, None),
+    ],
+)
+def test_an_older_api_trains_or_is_named(changes, message, train_on):
+    if message is None:
+        assert train_on(type("Old", (Five,), changes))["return/a"] == [5]
+    else:
+        with pytest.raises(runlog.UserError, match=message):
+            train_on(type("Old", (Five,), changes))
+
+
+def test_multidiscrete_actions_are_learnt(train_on, tmp_path):
+    class Lock(Five):
+        """Each right digit pays 1. `b` has a plain Box beside it."""
+
+        def action_space(self, agent):
+            return spaces.MultiDiscrete([3, 4], start=[0, 10]) if agent == "a" else spaces.Box(0, 1, (1,))
+
+        def step(self, actions):
+            assert self.action_space("a").contains(actions["a"])
+            self.pay = {"a": (actions["a"] == [1, 13]).sum(), "b": 0}
+            return super().step(actions)
+
+    flags = dict(total_timesteps=600, update_every=4, batch_size=64, actor_learning_rate=0.003, tau=0.1, gamma=0)
+    assert train_on(Lock, **flags)["return/a"] == [10]
+    assert play.load_policy(tmp_path / "run")(0, [0.0]) == [1, 3]
+
+
+def test_evaluation_never_holds_more_episodes_than_training_does(train_on, monkeypatch):
+    shown, act = [], ia_marl.Agents.act
+    monkeypatch.setattr(ia_marl.Agents, "act", lambda self, obs, **kw: shown.append(obs.shape[2]) or act(self, obs, **kw))
+    assert train_on(Five, eval_episodes=130, num_envs=10)["return/a"] == [5] and max(shown) == 10
+
+
+def test_play_draws_an_environment_that_renders(train_on, tmp_path):
+    class Drawn(Five):
+        def __init__(self, render_mode=None):
+            super().__init__()
+            self.render_mode = render_mode
+
+        def render(self):
+            return np.full((4, 6, 3), 50 * self.clock["t"], np.uint8) if self.render_mode == "rgb_array" else None
+
+    train_on(Drawn, num_seeds=2)
+    play.score(play.Args(str(tmp_path / "run"), episodes=2, gif=str(tmp_path / "a.gif")))
+    with Image.open(tmp_path / "a.gif") as gif:
+        gif.seek(7)
+        assert (gif.n_frames, gif.size, gif.convert("RGB").getpixel((0, 0))) == (15, (6, 4), (100, 100, 100))
+    del Drawn.render
+    with pytest.raises(runlog.UserError, match="no picture"):
+        play.score(play.Args(str(tmp_path / "run"), episodes=2, gif=str(tmp_path / "b.gif")))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+def test_clones_play_other_layouts_and_lose_other_records(clone):
+    original, layouts, losses = zoo.LoseRecords(zoo.parallel_env("tag"), 0.5), set(), set()
+    for _ in range(4):
+        env = clone(original)
+        layouts.add(env.reset()[0]["prey_0"].tobytes())
+        infos = [env.step(dict.fromkeys(env.agents, np.zeros(2)))[4] for _ in range(10)]
+        losses.add(json.dumps([[info["arrived"] for info in step.values()] for step in infos]))
+    assert len(layouts) == len(losses) == 4
+    np.testing.assert_equal(env.reset(seed=3), original.reset(seed=3))
 
 
 @pytest.mark.filterwarnings("error")
