@@ -56,7 +56,7 @@ class Args(runlog.RunArgs, envs.LossArgs):
     recipe: Literal["tuned", "paper"] = "tuned"
     """sets the defaults of the flags below; --recipe paper --help shows the paper's"""
     total_timesteps: int | None = None
-    """joint environment steps per seed, pre-training not counted (None: 250,000, and more with loss or a larger team)"""
+    """joint environment steps per seed, pre-training not counted (None: 200,000, and more with loss or a larger team)"""
     num_envs: int = 20
     """episodes that each seed plays side by side between rounds of updates"""
 
@@ -84,7 +84,7 @@ class Args(runlog.RunArgs, envs.LossArgs):
     deploy_target: bool = True
     """score and deploy the target actors: as running averages of the actors, they are free of Adam's jitter"""
 
-    learning_rate: float = 0.01
+    learning_rate: float = 0.005
     """Adam's step size for the critics"""
     actor_learning_rate: float = 0.001
     """Adam's step size for the actors"""
@@ -124,7 +124,7 @@ class PaperArgs(Args):
     recipe: Literal["tuned", "paper"] = "paper"
     total_timesteps: int | None = 600_000
     gain_hiding: float = 0.0
-    deploy_target: bool = False
+    learning_rate: float = 0.01
     actor_learning_rate: float = 0.01
     weight_decay: float = 0.0
     gamma: float = 0.95
@@ -721,11 +721,11 @@ def make_link(args: Args, world: envs.Team) -> envs.Link:
 
 
 def default_length(link: envs.Link, agents: int) -> int:
-    """Steps in which our scenarios level off: 250,000 for two agents, and more for a larger team or a worse link."""
+    """Steps in which our scenarios level off: 200,000 for two agents, and more for a larger team or a worse link."""
     for_team = min(max(agents / 2, 1), 4)
     share = link.usable_share("masked").min().item()  # the same for every update rule, so that they can be compared
     for_loss = max(share, 1 / 64) ** (-1 / 3)
-    return 50_000 * math.ceil(5 * for_team * for_loss - 1e-6)
+    return 50_000 * math.ceil(4 * for_team * for_loss - 1e-6)
 
 
 def pretraining_length(args: Args) -> int:

@@ -756,7 +756,7 @@ def test_the_paper_s_recipe_has_every_setting_that_the_paper_states():
     args = ia_marl.PaperArgs()
     stated = dict(learning_rate=0.01, actor_learning_rate=0.01, tau=0.01, hidden_size=64, buffer_size=10**6, window=1)
     stated |= dict(learning_starts=1024, update_every=None, batch_size=1024, gamma=0.95, update_rule="masked")
-    ours_alone = dict(gain_hiding=0, diversity_weight=0, weight_decay=0, deploy_target=False)
+    ours_alone = dict(gain_hiding=0, diversity_weight=0, weight_decay=0)
     assert {name: getattr(args, name) for name in stated | ours_alone} == stated | ours_alone
 
 
@@ -764,7 +764,7 @@ def test_the_default_length_grows_with_loss_and_team_but_not_with_the_update_rul
     def length(**flags):
         return make_learner(total_timesteps=None, buffer_size=1, **flags)[0].total_steps
 
-    assert length() == 250_000 < length(p_missing=0.2) < 600_000 < length(p_missing=0.8, imputer="token")
+    assert length() == 200_000 < length(p_missing=0.2) < 600_000 <= length(p_missing=0.8, imputer="token")
     assert length(num_pairs=3) >= 600_000 and length(p_missing=0.2) == length(p_missing=0.2, update_rule="drop")
 
 
