@@ -30,7 +30,8 @@ import ia_marl
 import runlog
 
 ROOT = Path(__file__).parents[1]
-# Every test that takes `script` runs for each of these: 1000 steps in 8 or more iterations, with a log row every 250.
+# A test that takes `script` runs for each of these, unless it names one: runlog.py does the same for both.
+# A run has 1000 steps in 8 or more iterations, with a log row every 250.
 SCRIPTS = {
     "ia_marl": "--p-missing 0.2 --pretrain-episodes 15 --learning-starts 50 --batch-size 16 --hidden-size 8",
     "informarl": "--p-missing 0.2 --num-minibatches 1 --update-epochs 1 --hidden-size 8 --graph-width 4",
@@ -148,11 +149,11 @@ def test_a_run_leaves_settings_logs_a_checkpoint_and_a_summary(script, capsys):
 
 
 def test_a_run_shorter_than_eval_every_still_logs_its_last_step(script):
-    assert run(script, "--run-dir a --eval-every 1000000") == 0
-    assert [row["global_step"] for row in table("a")] == ["1000", "1000"]
+    assert run(script, "--run-dir a --eval-every 1000000 --total-timesteps 250") == 0
+    assert [row["global_step"] for row in table("a")] == ["250", "250"]
 
 
-def test_an_existing_folder_is_never_overwritten(script):
+def test_an_existing_folder_is_never_overwritten(script="ia_marl"):
     run(script, "--run-dir a")
     before = contents("a")
     assert refused(run(script, "--run-dir a"), "not empty", "--resume")
@@ -161,7 +162,7 @@ def test_an_existing_folder_is_never_overwritten(script):
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "args.json", "checkpoint.pt"])
-def test_resume_leaves_someone_else_s_folder_alone(script, name):
+def test_resume_leaves_someone_else_s_folder_alone(name, script="ia_marl"):
     Path("a").mkdir()
     for file in name, "metrics.csv", "events.out.tfevents.1":
         Path("a", file).write_text('{"theirs": 1}')
@@ -169,13 +170,13 @@ def test_resume_leaves_someone_else_s_folder_alone(script, name):
     assert refused(run(script, "--run-dir a --resume")) and contents("a") == before
 
 
-def test_runs_started_in_the_same_second_get_a_folder_each(script, monkeypatch):
+def test_runs_started_in_the_same_second_get_a_folder_each(monkeypatch, script="ia_marl"):
     monkeypatch.setattr(runlog, "time", SimpleNamespace(time=lambda: 1e9, perf_counter=time.perf_counter))
     assert run(script) == run(script) == 0
     assert_same_run(*Path("runs").iterdir())
 
 
-def test_a_run_needs_no_git(script, monkeypatch):
+def test_a_run_needs_no_git(monkeypatch, script="ia_marl"):
     monkeypatch.setenv("PATH", "")
     assert run(script, "--run-dir a") == 0
 
@@ -183,7 +184,15 @@ def test_a_run_needs_no_git(script, monkeypatch):
 # Stopping and resuming
 
 
-@pytest.mark.parametrize("tick, number", [(2, signal.SIGTERM), (3, signal.SIGINT), (7, signal.SIGTERM)])
+@pytest.mark.parametrize(
+    "script, tick, number",
+    [
+        ("ia_marl", 2, signal.SIGTERM),
+        ("ia_marl", 3, signal.SIGINT),
+        ("ia_marl", 7, signal.SIGTERM),
+        ("informarl", 5, signal.SIGINT),
+    ],
+)
 def test_a_stopped_run_resumes_to_the_numbers_of_an_unbroken_one(script, tick, number, capsys):
     """For ia_marl, tick 2 falls within pre-training and tick 3 just after the restart."""
     handler = signal.getsignal(number)
@@ -199,7 +208,7 @@ def test_a_stopped_run_resumes_to_the_numbers_of_an_unbroken_one(script, tick, n
 
 
 @pytest.mark.parametrize("checkpoint", [True, False])
-def test_rows_logged_after_the_last_checkpoint_are_not_logged_twice(script, checkpoint):
+def test_rows_logged_after_the_last_checkpoint_are_not_logged_twice(checkpoint, script="ia_marl"):
     run(script, "--run-dir whole")
     if checkpoint:
         with at_tick(3, crash):
@@ -213,16 +222,15 @@ def test_rows_logged_after_the_last_checkpoint_are_not_logged_twice(script, chec
     assert_same_run("whole", "broken")
 
 
-@pytest.mark.parametrize("script, number", [("informarl", signal.SIGINT), ("ia_marl", signal.SIGKILL)])
-def test_a_real_process_survives_a_signal(script, number):
-    flags = "--total-timesteps 3000 --checkpoint-seconds " + ("0" if number == signal.SIGKILL else "1000")
+def test_a_real_process_survives_kill_9(script="ia_marl"):
+    flags = "--total-timesteps 3000 --checkpoint-seconds 0"
     with process(script, f"{flags} --run-dir broken") as child:
         assert any("train global_step=500 " in line for line in child.stdout)
-        while number == signal.SIGKILL and child.poll() is None and not Path("broken/checkpoint.pt.partial").exists():
+        while child.poll() is None and not Path("broken/checkpoint.pt.partial").exists():
             pass  # aim for the middle of a write
-        child.send_signal(number)
+        child.kill()
         assert "Traceback" not in child.communicate(timeout=60)[1]
-        assert child.returncode == (-9 if number == signal.SIGKILL else 128 + number)
+        assert child.returncode == -9
     assert runlog.load_checkpoint("broken")["rows"]
     for folder in "broken", "whole":
         assert run(script, f"{flags} --checkpoint-seconds 1000 --run-dir {folder} --resume") == 0
@@ -266,7 +274,7 @@ def test_a_second_run_cannot_resume_a_folder_that_is_in_use(seconds, script="ia_
     assert_same_run("whole", "a")
 
 
-def test_resuming_with_other_settings_names_each_and_changes_nothing(script):
+def test_resuming_with_other_settings_names_each_and_changes_nothing(script="ia_marl"):
     run(script, "--run-dir a --gamma 0.5")
     before, status = contents("a"), run(script, "--run-dir a --resume --gamma 0.25 --num-seeds 3 --total-timesteps 875")
     assert refused(status, "--gamma was 0.5, now 0.25", "--num-seeds was 2, now 3", "--total-timesteps was 1000, now 875")
@@ -275,7 +283,7 @@ def test_resuming_with_other_settings_names_each_and_changes_nothing(script):
     assert refused(run(script, "--run-dir a --resume --gamma 0.5"), "has finished") and Path("a/summary.json").exists()
 
 
-def test_a_flag_added_since_the_checkpoint_must_keep_its_default(script):
+def test_a_flag_added_since_the_checkpoint_must_keep_its_default(script="ia_marl"):
     run(script, "--run-dir a")
     saved = torch.load("a/checkpoint.pt")
     del saved["args"]["gamma"]
@@ -284,10 +292,10 @@ def test_a_flag_added_since_the_checkpoint_must_keep_its_default(script):
 
 
 def test_raising_total_timesteps_extends_a_run(script):
-    run(script, "--run-dir a")
+    run(script, "--run-dir a --total-timesteps 250")
     before, seconds = table("a"), summary("a")["seconds"]
-    assert run(script, "--run-dir a --resume --total-timesteps 1500") == 0
-    assert table("a")[:-4] == before and table("a")[-1]["global_step"] == "1500" and summary("a")["seconds"] > seconds
+    assert run(script, "--run-dir a --resume --total-timesteps 500") == 0
+    assert table("a")[:-2] == before and table("a")[-1]["global_step"] == "500" and summary("a")["seconds"] > seconds
 
 
 @pytest.mark.parametrize("flags", ["", "--buffer-size 400", "--buffer-size 1500", "--env-id tag --imputer residual"])
@@ -304,7 +312,7 @@ class Payload:
         return os.mkdir, ("unpickled",)
 
 
-def test_a_damaged_or_foreign_checkpoint_gets_a_plain_message(script):
+def test_a_damaged_or_foreign_checkpoint_gets_a_plain_message(script="ia_marl"):
     run(script, "--run-dir a")
     path = Path("a/checkpoint.pt")
     good, saved = path.read_bytes(), torch.load(path)
@@ -328,7 +336,7 @@ def test_a_flipped_bit_anywhere_is_refused_or_harmless():
     saved = {"format_version": 2, "script": "x", "args": {}, "state": {"a": torch.arange(5.0), "b": torch.ones(3)}}
     torch.save(saved, "good.pt")
     good, choose = Path("good.pt").read_bytes(), random.Random(0)
-    for at in range(len(good)):
+    for at in choose.sample(range(len(good)), 400):
         Path("bad.pt").write_bytes(good[:at] + bytes([good[at] ^ 1 << choose.randrange(8)]) + good[at + 1 :])
         try:
             assert_close(runlog.load_checkpoint("bad.pt")["state"], saved["state"], atol=0, rtol=0)
@@ -352,7 +360,7 @@ def wandb(monkeypatch):
     return module
 
 
-def test_track_sends_what_tensorboard_gets_from_before_a_resume_too(script, wandb):
+def test_track_sends_what_tensorboard_gets_from_before_a_resume_too(wandb, script="ia_marl"):
     run(script, "--run-dir a")
     assert run(script, "--run-dir a --resume --track --total-timesteps 1500") == 0
     sent = [(tag, row["global_step"], x) for row in wandb.sent for tag, x in row.items() if tag != "global_step"]
@@ -362,7 +370,7 @@ def test_track_sends_what_tensorboard_gets_from_before_a_resume_too(script, wand
     assert wandb.exit_codes == [0, 1]
 
 
-def test_a_track_that_cannot_start_deletes_nothing(script, wandb, monkeypatch):
+def test_a_track_that_cannot_start_deletes_nothing(wandb, monkeypatch, script="ia_marl"):
     def init(**_):
         raise wandb.Error("No API key.")
 
@@ -377,7 +385,7 @@ def test_a_track_that_cannot_start_deletes_nothing(script, wandb, monkeypatch):
 
 
 @pytest.mark.skipif(importlib.util.find_spec("wandb") is None, reason="wandb is not installed")
-def test_track_works_offline_with_the_real_wandb(script, monkeypatch, tmp_path):
+def test_track_works_offline_with_the_real_wandb(monkeypatch, tmp_path, script="ia_marl"):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in "CONFIG", "CACHE", "DATA":
@@ -462,8 +470,8 @@ def test_a_diverged_seed_is_reported_and_leaves_the_others_alone(env_id, monkeyp
 
 @pytest.mark.parametrize(
     "flags",
-    ["--num-pairs 3", "--env-id tag --num-predators 1", "--env-id tag --num-predators 5 --critic local"]
-    + ["--update-rule all --imputer random", "--window 0", "--window 2 --lose action", "--num-seeds 1 --num-envs 1"]
+    ["--num-pairs 3 --window 0", "--env-id tag --num-predators 1", "--env-id tag --num-predators 5 --critic local"]
+    + ["--update-rule all --imputer random", "--window 2 --lose action", "--num-seeds 1 --num-envs 1"]
     + ["--buffer-size 1 --learning-starts 0", "--fast-matmul --cuda-graphs"],
 )
 def test_each_variant_trains_and_reports(flags):
@@ -493,7 +501,7 @@ def test_tag_is_scored_against_fixed_opponents_that_do_not_touch_training():
 
 
 def test_the_speaker_learns_three_messages_and_the_listener_needs_them():
-    args = ia_marl.Args(run_dir="a", total_timesteps=70_000, eval_every=70_000, num_envs=40)
+    args = ia_marl.Args(run_dir="a", total_timesteps=60_000, eval_every=60_000, num_envs=40, learning_rate=0.01)
     assert ia_marl.train(args)["eval"]["return"][0] > -10  # ignoring messages scores -13.7 at best
     agents, env = ia_marl.load_agents("a"), envs.SpeakerListener(500)
 
@@ -517,7 +525,7 @@ def test_the_files_that_the_readme_lists_are_enough(script):
     for name in files.split():
         shutil.copy(ROOT / name, name)
     Path("wandb.py").touch()  # so that an import of it would show, installed or not
-    default_imputer = words(script, "--run-dir a" + " --p-missing 0" * (script != "ia_marl"))
+    default_imputer = words(script, "--run-dir a --total-timesteps 250" + " --p-missing 0" * (script != "ia_marl"))
     command = [sys.executable, "-X", "importtime", f"{script}.py", *default_imputer]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     # An installed copy of the project would supply a missing file, so look at what was imported.

@@ -103,11 +103,11 @@ def test_the_paper_s_recipe_slows_its_updates_by_that_share():
 @pytest.mark.parametrize("script", ["ia_marl", "informarl"])
 def test_a_run_needs_the_file_only_once_and_notices_a_changed_one(script):
     Path("t.csv").write_text(text())
-    flags = "--p-missing 0 --loss-trace t.csv"
+    flags = "--p-missing 0 --loss-trace t.csv --total-timesteps 375"
     assert refused(run(script, "--loss-trace t.csv"), "Leave out --p-missing")
     assert refused(run(script, "--p-missing 0 --loss-trace none.csv"), "none.csv")
     assert run(script, f"{flags} --run-dir whole") == 0
-    with at_tick(5, crash):
+    with at_tick(3, crash):
         run(script, f"{flags} --run-dir broken --checkpoint-seconds 0")
     Path("t.csv").write_text(text([(0, 0, 1 - ROWS[0][2]), *ROWS[1:]]))
     assert refused(run(script, f"{flags} --run-dir broken --resume"), "--loss-trace now holds other losses")
@@ -115,7 +115,7 @@ def test_a_run_needs_the_file_only_once_and_notices_a_changed_one(script):
     assert run(script, f"{flags} --run-dir broken --resume") == 0
     assert_same_run("whole", "broken")
     Path("moved.csv").write_text(text(ROWS[::-1]))
-    assert run(script, "--p-missing 0 --loss-trace moved.csv --run-dir broken --resume") == 0
+    assert run(script, f"{flags} --loss-trace moved.csv --run-dir broken --resume") == 0
     assert play.score(play.Args("broken", episodes=2)) == play.score(play.Args("whole", episodes=2))
     shares = [x for tag, x in runlog.load_checkpoint("whole")["rows"][-1].items() if "usable_share" in tag]
     assert 0.2 < min(shares) <= max(shares) < 0.8
