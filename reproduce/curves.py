@@ -9,7 +9,7 @@ import io
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from runlog import UserError
 
 COLUMNS = ["run", "world", "metric", "seed", "final", "curve"]
 CURVES = ("return", "predator_return", "prey_return", "collisions_per_agent")  # the metrics whose history is kept
+FORMULA_SIGNS = ("=", "+", "-", "@")
 HAS_RECIPE = "has_recipe"  # a metric that marks an IA-MARL run. One without it was made before ia_marl.py had recipes.
 
 
@@ -79,7 +80,10 @@ def read_curves(path: Path, num_seeds: int) -> dict[str, np.ndarray]:
     """The learning curves in a run's metrics.csv, which has one row for each seed at each logging step."""
     with path.open(newline="", encoding="utf-8-sig") as file:
         rows = [row for row in csv.DictReader(file) if row["phase"] == "train"]
+    rows.sort(key=lambda row: (float(row["global_step"]), float(row["seed"])))  # someone may have sorted it otherwise
     steps = [row["global_step"] for row in rows[::num_seeds]]
+    if [(row["global_step"], float(row["seed"])) for row in rows] != [(x, k) for x in steps for k in range(num_seeds)]:
+        raise ValueError("its metrics.csv must have one row for each seed at each step")
     curves = {"global_step": np.array([steps], dtype=float)}
     for metric in CURVES:
         column = f"eval/{metric}"
@@ -120,32 +124,91 @@ def read_folder(folder: Path) -> Result:
     return Result(world_of(settings), as_arrays(final), curves)
 
 
+class Row(NamedTuple):
+    """One metric of one seed, from curves.csv."""
+
+    line: int
+    final: list[float]  # one number, or none
+    curve: list[float]
+
+
+def numbers_in(cell: str, line: int) -> list[float]:
+    try:
+        return [float(word) for word in cell.split()]
+    except ValueError:
+        raise ValueError(f"line {line} has {cell[:40]!r} where numbers belong. Write them like -5.3") from None
+
+
+def table_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row that is not empty, with its line's number, whatever the separator and the order and case of the columns."""
+    text = path.read_text(encoding="utf-8-sig")
+    for separator in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
+        header = [name.lower() for name in next(rows, [])]
+        if all(header.count(name) == 1 for name in COLUMNS):
+            for row in rows:
+                if any(row[len(header) :]):
+                    raise ValueError(f"line {reader.line_num} has more cells than the header")
+                yield reader.line_num, dict.fromkeys(COLUMNS, "") | dict(zip(header, row, strict=False))
+            return
+    raise ValueError(f"its first line must name the columns {', '.join(COLUMNS)}")
+
+
 def read_table(path: Path) -> Results:
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        header, *rows = [row for row in csv.reader(file) if any(row)]
-    if header != COLUMNS:
-        raise ValueError(f"its first line is not {','.join(COLUMNS)}")
+    worlds: dict[str, str] = {}
+    rows: dict[str, dict[str, dict[int, Row]]] = defaultdict(lambda: defaultdict(dict))  # by run, metric and seed
+    for line, cells in table_rows(path):
+        run, world, metric = from_cell(cells["run"]), from_cell(cells["world"]), cells["metric"]
+        if metric.lower() in (*CURVES, "global_step"):
+            metric = metric.lower()
+        row = Row(line, numbers_in(cells["final"], line), numbers_in(cells["curve"], line))
+        seed, *more = numbers_in(cells["seed"], line) or [0]
+        if not (run and world and metric) or more or seed % 1 != 0 or len(row.final) > 1:
+            raise ValueError(f"line {line} needs a run, a world, a metric, a whole seed and at most one final score")
+        if metric in CURVES and not np.isfinite(row.final).all():
+            raise ValueError(f"line {line} has the score {cells['final']}, and a mean of the other seeds would flatter {run}")
+        if worlds.setdefault(run, world) != world:
+            raise ValueError(f"line {line} puts {run} in {world}, but it is a run of {worlds[run]}. Give each its own name")
+        if seed in rows[run][metric]:
+            raise ValueError(f"line {line} repeats the run, metric and seed of line {rows[run][metric][int(seed)].line}")
+        rows[run][metric][int(seed)] = row
+    return {run: assemble(run, worlds[run], of_run) for run, of_run in rows.items()}
 
-    rows_of_run = defaultdict(list)
-    for run, world, metric, _seed, score, curve in rows:
-        rows_of_run[run, world].append((metric, score, curve))
 
-    results = {}
-    for (run, world), own_rows in rows_of_run.items():
-        final = defaultdict(list)
-        curves = defaultdict(list)
-        lengths = set()
-        for metric, score, curve in own_rows:
-            if score:
-                final[metric].append(score)
-            if curve:
-                curves[metric].append(curve.split())
-                lengths.add(len(curve.split()))
-        complete = "return" in final and "return" in curves and "global_step" in curves
-        if not complete or len(lengths) != 1:
-            raise ValueError(f"{run} needs the rows return and global_step, with curves of one length")
-        results[run] = Result(world, as_arrays(final), as_arrays(curves))
-    return results
+def assemble(run: str, world: str, rows: dict[str, dict[int, Row]]) -> Result:
+    """One run from its rows, in the order of its seeds. No seed's numbers may slip into another's place."""
+    final = {}
+    curves = {}
+    seeds = sorted(rows["return"])
+    for metric, by_seed in rows.items():
+        of_whole_run = len(by_seed) == 1 and metric not in CURVES  # such as global_step, or a timing
+        if not of_whole_run and sorted(by_seed) != seeds:
+            raise ValueError(f"{run} has return for the seeds {seeds}, but {metric} for {sorted(by_seed)}")
+        ordered = [by_seed[seed] for seed in sorted(by_seed)]
+        has_final = any(row.final for row in ordered)
+        has_curve = any(row.curve for row in ordered)
+        for row in ordered:
+            if has_final != bool(row.final) or has_curve != bool(row.curve):
+                raise ValueError(f"line {row.line} lacks a final score or a curve that other seeds of {run} have")
+        if has_final:
+            final[metric] = [row.final[0] for row in ordered]
+        if has_curve:
+            curves[metric] = [row.curve for row in ordered]
+
+    lengths = {len(curve) for of_metric in curves.values() for curve in of_metric}
+    if "return" not in final or "return" not in curves or "global_step" not in curves or len(lengths) != 1:
+        raise ValueError(f"{run} needs the rows return and global_step, with curves of one length")
+    return Result(world, as_arrays(final), as_arrays(curves))
+
+
+def as_cell(name: str) -> str:
+    """A spreadsheet would take a name that begins with = for a formula. An apostrophe in front keeps it text."""
+    return "'" + name if name.lstrip("'").startswith(FORMULA_SIGNS) else name
+
+
+def from_cell(cell: str) -> str:
+    return cell.removeprefix("'") if cell.lstrip("'").startswith(FORMULA_SIGNS) else cell
 
 
 def read_path(path: Path) -> Results:
@@ -158,7 +221,9 @@ def read_path(path: Path) -> Results:
         return {path.name: read_folder(path)}
     except UserError:
         raise
-    except (ValueError, KeyError, IndexError, TypeError, csv.Error) as error:
+    except ValueError as error:
+        raise UserError(f"{path} is damaged, or is no run folder or curves.csv of this project: {error}.") from error
+    except (KeyError, IndexError, TypeError, csv.Error) as error:
         raise UserError(f"{path} is damaged, or is no run folder or curves.csv of this project: {error!r}.") from error
 
 
@@ -194,7 +259,7 @@ def as_table(results: Results) -> str:
                     score = format(final[metric][seed], ".5g")
                 if metric in curves:
                     curve = " ".join(format(x, style) for x in curves[metric][seed])
-                table.writerow([run, world, metric, seed, score, curve])
+                table.writerow([as_cell(run), as_cell(world), metric, seed, score, curve])
     return text.getvalue()
 
 

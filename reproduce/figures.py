@@ -247,7 +247,10 @@ def draw_yours(results: Results, world: str, yours: list[str]) -> Figure | None:
     main_methods = LOSSLESS | {"IA-MARL, p = 0.2": "gain_p0.2", "InforMARL": "informarl"}
     runs = panel(world, main_methods).runs
     for run in yours:
-        runs[run] = run
+        label = run
+        while label in runs:  # a folder called MADDPG must not take the place of our curve
+            label += ", yours"
+        runs[label] = run
     # One panel for each metric that all of the runs have.
     metrics = list(AXIS_LABELS)
     for run in runs.values():
@@ -265,7 +268,9 @@ def draw_all(results: Results, yours: list[str]) -> dict[str, Figure]:
     figures["heavy_loss"] = draw_curves(results, heavy_loss(results))
     figures["fig7"] = draw_time(results)
     figures["kept"] = draw_kept(results)
-    for world in {results[run].world for run in yours}:
+    for world in sorted({results[run].world for run in yours}):
         name = "yours_" + re.sub(r"\W+", "_", world)
+        while name.lower() in map(str.lower, figures):  # two worlds may differ only in punctuation
+            name += "_"
         figures[name] = draw_yours(results, world, [run for run in yours if results[run].world == world])
     return {name: figure for name, figure in figures.items() if figure is not None}

@@ -340,3 +340,50 @@ def test_plot_refuses_what_would_mislead_or_be_lost(mine, tmp_path):
     refuses("holds other runs", mine)
     (tmp_path / "results.md").write_text("my notes")
     refuses("not written by plot.py", mine)
+
+
+TABLE = ["run,world,metric,seed,final,curve", "a,w,global_step,0,,1 2", "a,w,return,0,5,3 4", "a,w,return,1,8,6 7"]
+
+
+def read_lines(lines, tmp_path):
+    (tmp_path / "t.csv").write_text("\n".join(lines))
+    return curves.read([tmp_path / "t.csv"])
+
+
+def test_a_table_reads_the_same_in_any_order_case_and_separator(tmp_path):
+    reordered = [";".join(line.split(",")[::-1]) for line in (TABLE[0].upper(), *TABLE[:0:-1])]
+    for lines in TABLE, reordered, ["", *(line.replace(",", "\t") for line in TABLE)]:
+        result = read_lines(lines, tmp_path)["a"]
+        assert result.final["return"].tolist() == [5, 8] and result.curves["return"].tolist() == [[3, 4], [6, 7]]
+    text = curves.as_table({"=1+1": result, "'=2": result})
+    assert not any(line.startswith("=") for line in text.splitlines())
+    assert read_lines([text], tmp_path).keys() == {"=1+1", "'=2"}
+
+
+@pytest.mark.parametrize(
+    "row, message",
+    [
+        ("a,w,return,2,,1 1", "line 5 lacks a final score"),
+        ("a,w,return,1,8,6 7", "line 5 repeats .* line 4"),
+        ("a,v,return,2,8,6 7", "line 5 puts a in v"),
+        ("a,w,return,2,nan,6 7", "line 5 has the score nan"),
+        ("a,w,return,2,8,5,6 7", "line 5 has more cells"),
+        ("a,w,prey_return,1,8,6 7", r"prey_return for \[1\]"),
+    ],
+)
+def test_an_ambiguous_row_is_named(row, message, tmp_path):
+    with pytest.raises(runlog.UserError, match=message):
+        read_lines([*TABLE, row], tmp_path)
+
+
+def test_a_sorted_log_gives_the_same_curves_and_names_never_collide(mine, tmp_path):
+    header, *rows = (mine / "metrics.csv").read_text().splitlines()
+    (tmp_path / "log.csv").write_text("\n".join([header, *rows[::-1]]))
+    result = curves.read_folder(mine)
+    np.testing.assert_equal(curves.read_curves(tmp_path / "log.csv", 3), result.curves)
+
+    results = {"pairs1_maddpg": result, "MADDPG": result, "b": result._replace(world="x.y"), "c": result._replace(world="x-y")}
+    drawn = figures.draw_all(results, ["MADDPG", "b", "c"])
+    assert len([name for name in drawn if name.startswith("yours")]) == 3
+    labels = [text.get_text() for text in drawn["yours_pairs1"].axes[0].get_legend().get_texts()]
+    assert labels[:2] == ["MADDPG (3)", "MADDPG, yours (3)"]
