@@ -31,7 +31,7 @@ FROM_RECIPE = "recipe features reward collision_weight centring time_limit_ends 
 NEVER_USED = ["information", "neighbourhood_size", "num_layers", "num_heads", "graph_width", "cuda_graphs"]
 RANGE_FLAGS = ["radius", "max_neighbours"]
 PPO_FLAGS = ["update_epochs", "num_minibatches", "gae_lambda", "clip_coef", "clip_vloss"]
-LOSS_FLAGS = [field.name for field in dataclasses.fields(envs.LossArgs)] + ["imputer"]
+LOSS_FLAGS = [field.name for field in dataclasses.fields(envs.LossArgs)] + ["imputer", "gain_hiding"]
 
 
 Flags = TypeVar("Flags", bound=informarl.Args)

@@ -109,7 +109,7 @@ class World(Team, Protocol):
 
     - Return it from ia_marl.make_env, with `partial(envs.play, world)` as the function that plays it.
     - Pad smaller observations with zeros. Smaller actions arrive padded too.
-    - Return a new tensor from each call, and draw random numbers from torch alone, so that --seed and --resume hold.
+    - Draw random numbers from torch alone, so that --seed and --resume hold.
     - For scores and yardsticks of its own, add the two methods of `Judged`.
 
     docs/extending.md has an example. A PettingZoo environment needs no code: zoo.py makes an `Outside` world of it.
@@ -149,17 +149,27 @@ class Outside(Protocol):
     longest_episode: int
 
 
+def require_shape(what: str, x: Tensor, *shape: int) -> tuple[int, ...]:
+    if x.shape != shape:
+        raise UserError(f"The world's {what} must have the shape {shape}, not {tuple(x.shape)}. See envs.World.")
+    return shape
+
+
 def play(world: World, policy: Policy) -> Episodes:
     """One episode in each of the world's copies. They all end by the time limit, which is not a terminal state."""
-    obs = [world.reset()]
+    # Everything is copied, since a world may write its next step over the same tensors.
+    obs = [world.reset().clone()]
+    N, _, B = require_shape("reset()'s observations", obs[0], len(world.names), max(world.obs_sizes), obs[0].shape[-1])
     actions = []
     rewards = []
     for _ in range(EPISODE_LENGTH):
         action = policy(obs[-1])
-        next_obs, reward = world.step(action)
-        obs.append(next_obs)
+        next_obs, reward = world.step(action.clone())
+        require_shape("step()'s observations", next_obs, *obs[0].shape)
+        require_shape("step()'s rewards", reward, N, B)
+        obs.append(next_obs.clone())
         actions.append(action)
-        rewards.append(reward)
+        rewards.append(reward.clone())
 
     # The last row has an observation alone.
     actions.append(0 * actions[0])
@@ -194,15 +204,28 @@ def yardsticks(world: Team, contest: Contest) -> Scores:
 
 def probe(make_world: Callable[[int], tuple[Team, Play]]) -> dict[str, Tensor]:
     """What a world answers to fixed actions from fixed layouts (runlog.py, part 3). An outside one is not asked."""
-    # Always on the CPU, since a GPU would draw other layouts from the same seed.
-    with torch.device("cpu"), torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)
-        world, play_world = make_world(16)
-        if isinstance(world, Outside):
-            return {}
-        actions = fixed_numbers(len(world.names), max(world.action_sizes), 16)
-        episodes = play_world(lambda _: actions)
-    return {"world's motion": episodes.obs, "world's reward": episodes.rewards}
+    B, STEPS = 32, 8  # later on, collisions have magnified the rounding errors, which differ between machines
+
+    def ask() -> Episodes | None:
+        # Always on the CPU, since a GPU would draw other layouts from the same seed.
+        with torch.device("cpu"), torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            world, play_world = make_world(B)
+            if isinstance(world, Outside):
+                return None
+            actions = fixed_numbers(len(world.names), max(world.action_sizes), B)
+            return play_world(lambda _: actions)
+
+    episodes, again = ask(), ask()
+    if episodes is None or again is None:
+        return {}
+    if not (torch.equal(episodes.obs, again.obs) and torch.equal(episodes.rewards, again.rewards)):
+        return {}  # it has a source of chance beside torch's, so its answers tell nothing of its code
+    return {
+        "world's physics": episodes.obs[:, :STEPS],
+        "world's rewards": episodes.rewards[:, :STEPS],
+        "world's time limit": episodes.acted.sum((1, 2)),
+    }
 
 
 def fixed_numbers(*shape: int) -> Tensor:
@@ -313,7 +336,7 @@ class Tag:
         self.radii = torch.tensor([0.2] * self.LANDMARKS + [0.075] * n + [0.05])
         own_body = self.LANDMARKS + torch.arange(n + 1)[:, None]
         place = torch.arange(self.LANDMARKS + n)
-        self.others = place + (place >= own_body)  # (N, V)
+        self.others = place + (place >= own_body)  # (N, V): 0, 1, 2, ..., and from its own number on, one more
         self.reach = (self.radii[own_body] + self.radii[self.others])[..., None]  # the distance at which they touch
 
     def reset(self) -> Annotated[Tensor, "N O B"]:
@@ -650,7 +673,7 @@ class Navigation:
         """A yardstick that is told its place and ignores everyone: the first move of the best of all 125 three-step plans."""
         if goal is None:
             goal = self.goal
-        # The first axis counts plans. Positions are measured from the goal.
+        # The first axis counts plans: 1 at first, then 5, 25 and 125. Positions are measured from the goal.
         pos = (self.scene.pos - goal)[None]
         vel = self.scene.vel[None]
         score = torch.zeros(1, 1, 1)
@@ -789,9 +812,11 @@ def unpack_trace(packed: str, names: Sequence[str]) -> Annotated[Tensor, "steps 
     if len(pattern) < len(names):
         raise UserError(f"The loss trace has too few agents: {len(pattern)}, where this world has {len(names)}. Add more.")
     if not all(label in pattern for label in labels):
-        if not all(label.isdecimal() for label in pattern):
-            raise UserError(f"The loss trace's agents must be whole numbers, or this world's names: {', '.join(names)}.")
-        labels = sorted(pattern, key=int)[: len(names)]
+        stems = {label.rstrip("0123456789") for label in pattern}  # "" for 0, 1, 2, and "node" for node0, node1
+        stem = stems.pop()
+        if stems or stem in pattern:
+            raise UserError(f"The loss trace's agents must be numbered, or have this world's names: {', '.join(names)}.")
+        labels = sorted(pattern, key=lambda label: int(label.removeprefix(stem)))[: len(names)]
     return torch.tensor([[mark == "0" for mark in pattern[label]] for label in labels]).T.contiguous()
 
 

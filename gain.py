@@ -27,6 +27,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import stacked
+from envs import UserError
 
 HIDING = 0.15  # what the default recipe passes to GAIN; the paper has 0
 
@@ -48,6 +49,17 @@ class Imputer(Protocol):
 
     def fill(self, x: Annotated[Tensor, "S E T C"], exists: Annotated[Tensor, "S E T C"]) -> Annotated[Tensor, "S E T C"]:
         """Return x with a number in every hole, and every other value as it was."""
+
+
+def check_imputer(imputer: Imputer, seeds: int, groups: Annotated[Tensor, "C"]) -> None:
+    """Try a spare imputer on made-up episodes, and refuse it if it breaks the promise of `fill`."""
+    lost = torch.rand(seeds, 5, 26, int(groups.max()) + 1) < 0.5
+    x = torch.rand(seeds, 5, 26, len(groups)).masked_fill(lost[..., groups], torch.nan)
+    exists = torch.ones_like(x, dtype=torch.bool)
+    imputer.learn(x.clone(), exists)
+    filled = imputer.fill(x.clone(), exists)
+    if filled.shape != x.shape or not filled.isfinite().all() or not ((filled == x) | x.isnan()).all():
+        raise UserError("The imputer's fill() must return a number for every hole, and every other value as it was.")
 
 
 def windows(x: Annotated[Tensor, "S E T C"], reach: int) -> Annotated[Tensor, "S (2*reach+1)*C E*T"]:
@@ -141,6 +153,7 @@ class GAIN(nn.Module):
         self.hiding = hiding
 
         # member[r, f] is 1 if entry f of a window belongs to its record r: one agent at one of the window's steps.
+        # So `member @ x` sums x over each record, and `member.T @ y` copies a record's y to each of its entries.
         in_one_step = F.one_hot(groups).T.float()  # (agents, C)
         self.member = torch.block_diag(*[in_one_step] * (2 * window + 1))  # (R, F)
         records, entries = self.member.shape
@@ -199,7 +212,8 @@ class GAIN(nn.Module):
 
     def discriminate(self, batch: Windows, completed: Tensor, frozen: bool) -> tuple[Tensor, Tensor, Tensor]:
         """Eq. 10. For each record, (S, R, B): the logit of m_hat, the true m, and whether D is judged on it."""
-        arrived = (self.member @ batch.holes == 0).float()
+        holes_in_record = self.member @ batch.holes
+        arrived = (holes_in_record == 0).float()
         exists = self.member @ (batch.mask + batch.holes) > 0
 
         # One b for each agent and step: a b for each entry would give nearly every record away.
@@ -314,18 +328,20 @@ def choose_categories(table: Annotated[Tensor, "rows C"], filled: Annotated[Tens
 
 @contextmanager
 def own_torch_state(device: torch.device, seed: int) -> Iterator[None]:
-    """Work on `device` with gradients, a seed and one thread. The caller's settings and random state come back after."""
-    threads = torch.get_num_threads()
-    gpus = [device] if device.type == "cuda" else []
+    """Work on `device` in float32, with gradients, a seed and one thread. Afterwards torch is as it was."""
+    threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
+    gpus = list(range(max(1, torch.cuda.device_count()))) if device.type == "cuda" else []
     with torch.random.fork_rng(gpus), device, torch.inference_mode(False), torch.enable_grad():
-        torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(seed)
+        if gpus:
+            torch.manual_seed(seed)
+        else:  # torch.manual_seed would reseed the caller's GPUs too
+            torch.default_generator.manual_seed(seed)
         torch.set_num_threads(threads if os.environ.get("OMP_NUM_THREADS") else 1)
+        torch.set_default_dtype(torch.float32)
         try:
             yield
         finally:
+            torch.set_default_dtype(dtype)
             torch.set_num_threads(threads)
 
 
@@ -371,7 +387,7 @@ def impute_table(x: Any, seed: int = 0, steps: int = 2000) -> Any:
         return with_holes_filled(x, values)
     low, width = unit_scale(values)
     with own_torch_state(values.device, seed):
-        table = ((values - low) / width.where(width > 0, 1)).to(torch.get_default_dtype())
+        table = ((values - low) / width.where(width > 0, 1)).float()
         gain = TableGAIN(table)
         gain.fit(steps)
         as_episodes = table[None, :, None]
@@ -390,7 +406,7 @@ def impute_frame(frame: Any, seed: int, steps: int) -> Any:
         if column.dropna().infer_objects().dtype.kind in "biuf":
             numeric.append(k)
         elif column.isna().any():
-            raise ValueError(f"The column {name!r} has holes, but not numbers. Code it one-hot, with NaN in those rows.")
+            raise ValueError(f"The column {name!r} has holes, but not numbers. Give it as numbers, or one-hot.")
     if not numeric:
         raise ValueError("The table has no column of numbers.")
 

@@ -14,15 +14,15 @@ only if its own records arrived, so that just the other agents' part is ever mad
     Eq. 16, 17    the share of steps that are usable                              envs.Link.usable_share, updates_due
     Alg. 2        the loop                                                        train
 
-Eqs. 1 to 4, DDPG and MADDPG, are Eqs. 13 and 14 with nothing lost, and Eq. 5 is Eq. 9.
+Eqs. 1 to 4, DDPG and MADDPG, are Eqs. 13 and 14 with nothing lost, and Eq. 9 restates Eq. 5.
 Read on from the top: 1. flags, 2. networks, 3. data, 4. losses, 5. the loop. Parts 6 to 8 score, check and load a run.
 
 Shapes: S seeds, E episodes, T steps, N agents, B samples, C columns; O and A are the largest observation and action.
 Each agent of each seed has an actor and a critic of its own. All S * N are rows of one batched matmul (stacked.py).
 """
 
-import dataclasses
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -78,7 +78,7 @@ class Args(runlog.RunArgs, envs.LossArgs):
     standardise: bool = True
     """shift and scale each observed number by its running mean and deviation"""
     actor_weight_scale: float = 2.0
-    """size of the actors' first weights, against torch's usual one"""
+    """size of the actors' starting weights, against torch's usual one"""
     exploration_noise: float = 1.0
     """standard deviation of the Gaussian noise on continuous actions, which lie in [-1, 1]"""
     deploy_target: bool = True
@@ -185,8 +185,8 @@ class Agents(nn.Module):
 
         # The actor mu_i(o_i).
         # With torch's usual small weights, a new actor gives almost the same action whatever it sees. Its first
-        # gradients then push all inputs the same way, until tanh saturates and can no longer part them. Larger first
-        # weights and standardised observations make actions differ from the start, and a slow actor keeps them so
+        # gradients then push all inputs the same way, until tanh saturates and can no longer part them. Larger
+        # starting weights and standardised observations make actions differ from the start, and a slow actor keeps them so
         # until its critic has something to say.
         actor_sizes = [O, args.hidden_size, args.hidden_size, A]
         self.actor = stacked.MLP(S * N, actor_sizes, self.obs_used.repeat(S, 1), args.actor_weight_scale)
@@ -199,6 +199,7 @@ class Agents(nn.Module):
         self.critic_adam = stacked.Adam(self.critic, args.learning_rate, args.max_grad_norm, args.weight_decay)
 
         self.moments = stacked.Moments(S, N * O) if args.standardise else None
+        stacked.require_as_drawn(self)
         self.restart()
 
     def make_critic(self) -> stacked.MLP:
@@ -212,8 +213,10 @@ class Agents(nn.Module):
         return stacked.MLP(S * N, sizes, used.repeat(S, 1))
 
     def restart(self) -> None:
-        """Forget everything: new weights for every network, and fresh optimisers and moments."""
+        """Start afresh, at first and again after pre-training: new weights for every network, and fresh optimisers."""
         stacked.restart(self)
+        # Set any starting weights of your own here, and clear any other state that you have added.
+        stacked.update_targets(self, tau=torch.ones(len(self.actor.flat)))  # each target starts as a copy
 
     def standardise(self, obs: Annotated[Tensor, "S N O B"]) -> Annotated[Tensor, "S N O B"]:
         """(o - mean) / deviation. It also takes a batch's observations, which have one more axis after S."""
@@ -295,6 +298,12 @@ class Replay(nn.Module):
     They overlap, so a row (one step of all agents) is stored once, in a ring. Each agent has a queue of the slots of
     that ring that are in its D_i. Slot 0 of ring and queue is a bin for whatever is not kept, so that a write has the
     same shape however much was lost, as a CUDA graph requires.
+
+    For example, let four rows arrive, of which the last is padding. A running count of the kept ones gives their slots:
+
+        keep                  1 1 1 0      slots in the ring       1 2 3 0
+        usable for agent 0    1 0 0 0      its queue gains slot    1
+        usable for agent 1    1 1 0 0      its queue gains slots   1 2
     """
 
     def __init__(self, seeds: int, capacity: int, agents: int, obs_size: int, action_size: int) -> None:
@@ -347,7 +356,8 @@ class Replay(nn.Module):
 
         # The next row is in the same episode, because an episode's last row is nobody's usable step.
         next_slots = 1 + slots % self.capacity
-        index = torch.stack([slots, next_slots]) * S + torch.arange(S)[:, None, None]  # into the flattened ring
+        seed = torch.arange(S)[:, None, None]
+        index = torch.stack([slots, next_slots]) * S + seed  # rows[slot, seed] is row slot * S + seed once flattened
         rows = self.rows.flatten(0, 1).index_select(0, index.flatten())
         rows = rows.view(2, S, N, batch_size, -1).mT.contiguous()  # (2, S, N, width, B)
 
@@ -368,7 +378,8 @@ def target_actions(agents: Agents, batch: Batch) -> Annotated[Tensor, "S N N A B
         actions = agents.mu(agents.target_actor, obs, sample=True)
         actions = actions.unflatten(3, (N, -1)).movedim(3, 1)
     else:  # a local critic reads only its own agent's action
-        actions = agents.mu(agents.target_actor, own(batch.next_obs), sample=True)[:, :, None]
+        actions = agents.mu(agents.target_actor, own(batch.next_obs), sample=True)  # (S, N, A, B)
+        actions = actions[:, :, None].expand_as(batch.actions)
     return actions * batch.next_live  # an agent that has left does not act
 
 
@@ -554,7 +565,8 @@ def train(args: Args) -> dict[str, Any]:
     check_learner(learner, world)
     args.total_timesteps = learner.total_steps
 
-    # With --cuda-graphs each step is recorded once and then replayed. Without it, these are the functions themselves.
+    # Short names for the loop's steps. Read `capture(f, ...)` as plain `f`: only with --cuda-graphs does it do anything,
+    # and then it records the step once and replays it.
     graphs = args.cuda_graphs and torch.get_default_device().type == "cuda"
     rollout_graphs = graphs and not isinstance(world, envs.Outside)
     explore = stacked.capture(lambda: play(partial(learner.agents.act, explore=True)), rollout_graphs)
@@ -713,6 +725,8 @@ def final_scores(learner: Learner, world: envs.Team, opponents: list[Agents]) ->
 
 # 7. Sizes and checks
 
+WITHOUT_NETWORK = ("random", "token", "mean", "interpolate")  # of the imputers
+
 
 def make_link(args: Args, world: envs.Team) -> envs.Link:
     if isinstance(world, envs.Outside):  # only its episodes can show how long they are, and the link checks each
@@ -730,7 +744,7 @@ def default_length(link: envs.Link, agents: int) -> int:
 
 def pretraining_length(args: Args) -> int:
     """The paper's N_pre. Only an imputer with a network can use any."""
-    if args.imputer not in ("gain", "residual"):
+    if args.imputer in WITHOUT_NETWORK:
         return 0
     if args.pretrain_episodes is not None:
         return args.pretrain_episodes
@@ -751,6 +765,7 @@ def replay_capacity(args: Args, world: envs.Team, steps: int, pretrain_episodes:
 
 
 def check_flags(args: Args) -> None:
+    runlog.require_script(args, "ia_marl")
     counts = "num_seeds num_pairs num_predators total_timesteps num_envs imputer_steps hidden_size batch_size buffer_size"
     runlog.require(args, f"{counts} eval_every eval_episodes", "above 0", lambda x: x > 0)
     sizes = "learning_rate actor_learning_rate actor_weight_scale update_every max_grad_norm"
@@ -770,6 +785,11 @@ def check_learner(learner: Learner, world: envs.Team) -> None:
         if not name.startswith(("agents.", "imputer.")):
             raise UserError(f"`{name}` would not start afresh with the other networks. Make it a part of Agents.")
 
+    probe_world(args)  # this plays an episode, so a fault in a new world shows before there is a run folder
+    if learner.imputer is not None:
+        with runlog.seeded(0):
+            gain.check_imputer(make_imputer(args, learner.records.owner), args.num_seeds, learner.records.owner)
+
     share = learner.share.min().item()
     if share <= 0:
         raise UserError("On this link no step is usable for some agent. Lose fewer records, or raise --burst-length.")
@@ -788,7 +808,7 @@ def check_learner(learner: Learner, world: envs.Team) -> None:
         idle |= dict.fromkeys(("exploration_noise", "diversity_weight"), "every action is discrete")
     if args.imputer != "gain":
         idle["gain_hiding"] = f"the imputer is {args.imputer}"
-    if args.imputer in ("random", "token", "mean", "interpolate"):
+    if args.imputer in WITHOUT_NETWORK:
         idle |= dict.fromkeys(("pretrain_episodes", "window", "imputer_steps"), f"--imputer {args.imputer} has no network")
     imputer_flags = ("imputer", "pretrain_episodes", "window", "imputer_steps", "gain_hiding")
     if args.update_rule == "drop":
@@ -809,6 +829,15 @@ def probe_policy(agents: Agents) -> runlog.Probe:
     return {"actor": logits, "policy": agents.act(obs.repeat(1, 1, S))}
 
 
+def probe_critic(agents: Agents) -> runlog.Probe:
+    """The same for the critics. They matter only to a run that is resumed."""
+    S = agents.args.num_seeds
+    N, O = agents.obs_used.shape
+    obs = envs.fixed_numbers(S, N, N, O, 8)
+    actions = envs.fixed_numbers(S, N, N, agents.action_used.shape[1], 8)
+    return {"critic": agents.q(agents.critic, obs, actions, frozen=True)}
+
+
 def probe_world(args: Args) -> runlog.Probe:
     return envs.probe(partial(make_env, args))
 
@@ -820,8 +849,16 @@ def open_run(learner: Learner, opponents: list[Agents]) -> runlog.Run:
     def state() -> dict[str, Any]:
         return {"learner": learner.state_dict(), "spaces": spaces(learner.agents), "opponents": list(map(packed, opponents))}
 
+    def probe() -> runlog.Probe:
+        return probe_policy(learner.agents) | probe_critic(learner.agents) | probe_world(args)
+
     def load(state: dict[str, Any]) -> None:
-        ours, stored = learner.state_dict(), state["learner"]
+        stored = state["learner"]
+        capacity = len(stored["replay.rows"]) - 1
+        if capacity > learner.replay.capacity:  # format 1 allowed some outside worlds longer episodes than they state
+            N, O = learner.agents.obs_used.shape
+            learner.replay = Replay(args.num_seeds, capacity, N, O, learner.agents.action_used.shape[1])
+        ours = learner.state_dict()
         for name in ours.keys() | stored.keys():
             # An extended run has a longer replay ring than it saved. Every other tensor must fit exactly.
             first_axis = 1 if name in ("replay.rows", "replay.usable", "replay.queue") else 0
@@ -830,7 +867,7 @@ def open_run(learner: Learner, opponents: list[Agents]) -> runlog.Run:
             place = ours[name][: len(stored[name])] if first_axis else ours[name]
             place.copy_(stored[name])
 
-    return runlog.Run("ia_marl", args, state, lambda: probe_policy(learner.agents) | probe_world(args), load)
+    return runlog.Run("ia_marl", args, state, probe, load)
 
 
 def spaces(agents: Agents) -> list[Any]:
@@ -844,7 +881,7 @@ def packed(agents: Agents) -> dict[str, Any]:
     return {
         "format_version": runlog.FORMAT_VERSION,
         "script": "ia_marl",
-        "args": dataclasses.asdict(agents.args),
+        "args": {name: value for name, value in vars(agents.args).items() if name != "written"},
         "state": state,
     }
 
@@ -896,11 +933,13 @@ def own_opponents(run_dir: str, saved: dict[str, Any]) -> list[Agents]:
     if "opponents" in saved["state"]:
         return [load_agents(run_dir, opponent) for opponent in saved["state"]["opponents"]]
 
-    # Format 1 stored only their paths, as typed in some working folder. Try this one, and each above the run.
+    # Format 1 stored only their paths, as typed in some working folder. Try each above the run, then this one.
     against = saved["args"]["against"]
-    for folder in Path.cwd(), *Path(run_dir).expanduser().resolve().parents:
+    for folder in *Path(run_dir).expanduser().resolve().parents, Path.cwd():
         paths = [folder / Path(path).expanduser() for path in against]
         if all(path.exists() for path in paths):
+            if paths:
+                print(f"Note: the opponents of {run_dir} are read from {' and '.join(map(str, paths))}.", file=sys.stderr)
             world = {name: saved["args"][name] for name in ("env_id", "num_predators", "num_seeds")}
             return load_opponents(Args(against=tuple(map(str, paths)), **world))
     raise UserError(f"The opponents of {run_dir} are gone: {' '.join(against)}. Put them back, or give play.py --against.")

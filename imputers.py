@@ -258,7 +258,10 @@ def fill_episodes(episodes: Any, imputer: str = "residual", seed: int = 0, steps
         raise ValueError(f"`steps` must be above 0, not {steps}.")
     if isinstance(episodes, list | tuple):
         parts = list(episodes)
-        if not parts or any(getattr(part, "ndim", 0) != 2 or part.shape[1:] != parts[0].shape[1:] for part in parts):
+        if not parts or any(
+            not isinstance(part, Tensor | np.ndarray) or part.ndim != 2 or part.shape[1:] != parts[0].shape[1:]
+            for part in parts
+        ):
             raise ValueError("A list of episodes must hold arrays or tensors, steps by columns, with the same columns.")
         joined = torch.cat(parts) if isinstance(parts[0], Tensor) else np.ma.concatenate(parts)
         rows = gain.as_float64(joined, "steps by columns")
@@ -283,7 +286,7 @@ def fill_rows(rows: Annotated[Tensor, "steps C"], lengths: list[int], name: str,
         imputer = make(name, 1, gain.columns_lost_together(rows), hiding=gain.HIDING)
         if name == "token" or not rows.isnan().any():  # the token is -1 in the log's own units
             return rows.nan_to_num(-1)
-        episodes = ((rows - low) / width.where(width > 0, 1)).to(torch.get_default_dtype()).split(lengths)
+        episodes = ((rows - low) / width.where(width > 0, 1)).float().split(lengths)
 
         # It learns as in training, from 20 short episodes at a time, with one gradient step for each five.
         pieces = [piece for episode in episodes for piece in episode.split(50) if len(piece)]

@@ -8,7 +8,8 @@ The slides' two equations, where e_ij is the distance from agent i to its neighb
     x'_i     = W1 x_i + sum_j alpha_ij W2 x_j                            Attention
     alpha_ij = softmax_j((W3 x_i) . (W4 x_j + W5 e_ij) / sqrt(c))
 
-All agents share one actor and one critic, which are trained by PPO (Schulman et al., 2017), as in MAPPO:
+All agents share one actor and one critic, which are trained by PPO (Schulman et al., 2017), as in MAPPO.
+Equation numbers in this file are that paper's, unless they are marked as IA-MARL's:
 
     Eq. 7    L_CLIP  = mean of min(rho_t A_t, clip(rho_t, 1 - eps, 1 + eps) A_t)     actor_loss
     Eq. 9    L_CLIP, less the value's error, plus an entropy bonus                   Learner.learn, critic_loss
@@ -58,6 +59,8 @@ class Args(envs.LossArgs, sensing.WorldArgs, runlog.RunArgs):
     """treat an episode's last step as a terminal state, in place of bootstrapping from the critic"""
     imputer: Literal["auto", "none", "gain", "random", "token", "mean", "interpolate", "residual"] = "auto"
     """what fills lost records; with none, advantages stop at each; auto is residual under the team reward, else none"""
+    gain_hiding: float = 0.15
+    """share of the arrived records that GAIN's generator must reproduce without seeing them (gain.py)"""
 
     num_layers: int = 1
     """rounds of attention; from the second on, agents pass on what they have gathered"""
@@ -122,6 +125,7 @@ class PaperArgs(Args):
     reward: Literal["own", "team"] = "team"
     collision_weight: float = 5.0
     centring: float = 0.0
+    gain_hiding: float = 0.0
     time_limit_ends: bool = True
     max_neighbours: int = 31  # every entity, up to 14 agents; the paper has no cap
     num_layers: int = 2
@@ -277,7 +281,8 @@ class Graph(nn.Module):
 
     def embed_neighbours(self, nodes: Annotated[Tensor, "K M F"]) -> Annotated[Tensor, "K M C"]:
         """x_j = MLP([readings, embedding of the type])."""
-        # Looking up an embedding is a product with the one-hot type, so it folds into the first matrix.
+        # Plainly, the first layer is W [readings, one_hot @ E] + b, where E holds the embeddings. Write W as two blocks,
+        # [W_readings, W_type]. Then that is [W_readings, W_type E'] [readings, one_hot] + b: one product, and no lookup.
         weight = self.first.get_parameter("weight")
         for_readings = weight[:, : self.readings]
         for_type = weight[:, self.readings :] @ self.types.weight.T
@@ -286,6 +291,10 @@ class Graph(nn.Module):
         return self.rest(x_j).unflatten(0, nodes.shape[:2])
 
     def forward(self, view: View) -> Annotated[Tensor, "T E N C"]:
+        if len(view.nodes) == 0:  # an agent alone in its world gets one empty slot, so that even a max over slots works
+            own, *edges = view
+            view = View(own, *(field.new_zeros(1, *field.shape[1:]) for field in edges))
+
         # Steps, episodes and agents become one axis, M.
         own = view.own.flatten(0, -2)  # (M, O)
         nodes = view.nodes.flatten(1, -2)  # (K, M, F)
@@ -730,7 +739,7 @@ def make_imputer(args: Args, records: envs.Records) -> "Imputer | None":
         return None
     import imputers  # only now, so that a copy of this script runs without that file
 
-    return imputers.make(args.imputer, 1, records.owner)
+    return imputers.make(args.imputer, 1, records.owner, hiding=args.gain_hiding)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -796,6 +805,7 @@ def train(args: Args) -> dict[str, Any]:
 
 def training_loop(args: Args, learner_class: type[Learner], script: str) -> dict[str, Any]:
     """A baseline runs this with its own Learner, and the name of its own script."""
+    runlog.require_script(args, script)
     args.choose_imputer()
     check(args)
     with runlog.checking_input():
@@ -924,6 +934,7 @@ def check(args: Args) -> None:
         runlog.require(args, names, "above 0", lambda x: x > 0)
     runlog.require(args, "seed num_obstacles collision_weight centring ent_coef", "0 or more", lambda x: x >= 0)
     runlog.require(args, "gamma gae_lambda", "between 0 and 1", lambda x: 0 <= x <= 1)
+    runlog.require(args, "gain_hiding", "0 or more, and below 1", lambda x: 0 <= x < 1)
     runlog.require(args, "max_neighbours neighbourhood_size", "from 1 to 31", lambda x: 0 < x < envs.CANDIDATES)
     runlog.require(args, "num_minibatches", f"at most --num-envs, {args.num_envs}", lambda x: x <= args.num_envs)
     if args.lossy and args.imputer == "none" and args.update_rule == "all":
@@ -948,6 +959,8 @@ def check(args: Args) -> None:
         idle |= dict.fromkeys(["burst_length", "lose", "update_rule"], "no records are lost")
     if args.imputer not in ("none", type(args).imputer) and (not args.lossy or args.update_rule == "drop"):
         idle["imputer"] = "--update-rule drop imputes nothing" if args.lossy else "no records are lost"
+    if args.imputer != "gain" or not args.lossy or args.update_rule == "drop":
+        idle["gain_hiding"] = "this run has no GAIN"
     runlog.name_idle_flags(args, idle)
 
 

@@ -124,8 +124,7 @@ def score_navigation(args: Args, saved: dict[str, Any]) -> tuple[Scores, list["I
         offsets = envs.CANDIDATES if tested.env_id == "target" else sensing.CLAIM_REACH * tested.num_agents
         runlog.require_memory(4 * bodies * offsets * 2, "Lower --num-agents or --num-obstacles.")
         rows = [informarl.evaluate(actor, tested, args.episodes, args.seed) for actor in actors]
-
-    frames = film_navigation(actors[0], tested, args.seed) if args.gif else []
+        frames = film_navigation(actors[0], tested, args.seed) if args.gif else []
     return informarl.by_seed(rows), frames
 
 
@@ -178,7 +177,7 @@ def score_ia_marl(args: Args, saved: dict[str, Any]) -> tuple[Scores, list["Imag
         else:
             opponents = ia_marl.own_opponents(args.run_dir, saved)
         scores, _ = ia_marl.evaluate(agents, opponents, args.episodes, args.seed, with_yardsticks=False)
-    frames = film_ia_marl(agents, opponents, args.seed) if args.gif else []
+        frames = film_ia_marl(agents, opponents, args.seed) if args.gif else []
     return scores, frames
 
 
@@ -196,7 +195,7 @@ def film_ia_marl(agents: "ia_marl.Agents", opponents: list["ia_marl.Agents"], se
 
         options = zoo.parse_options(trained.env_kwargs)
         with runlog.seeded(seed):
-            pictures = zoo.film(trained.env_id, options, agents.act, trained.num_seeds, FILMED_EPISODES)
+            pictures = zoo.film(trained.env_id, options, agents.act, trained.num_seeds, FILMED_EPISODES, trained.num_envs == 1)
         return [fromarray(picture) for picture in pictures]
     if not isinstance(env, envs.SpeakerListener | envs.Tag):
         raise UserError(f"--gif does not know how to draw {trained.env_id}. Leave it out, or add it to draw.py.")

@@ -9,6 +9,7 @@
 #   --slurm       submit job arrays                          --dry-run      list what is left to do, and stop
 #
 set -euo pipefail
+unset extra
 
 # Each experiment prints its runs, one a line: NAME SCRIPT FLAGS. A run that several of them print is made once.
 experiments=(fig2 fig3 fig4 fig5 fig6 fig7 motivation baselines paper_recipe scalability tasks kept heavy_loss navigation_loss)
@@ -62,9 +63,11 @@ kept() {
     sweep residual "" 0.4 0.7; sweep residual every100 0.2 0.4 0.6 0.7 0.8 0.9
 }
 heavy_loss() {
-    heavy pairs1 0.8 0.9
-    heavy pairs2 0.7
-    heavy pairs3 0.5
+    # `drop` keeps so few steps that it might never reach its first update. These counts put that near the others'.
+    heavy pairs1 0.8 41
+    heavy pairs1 0.9 10
+    heavy pairs2 0.7 1
+    heavy pairs3 0.5 1
     ia pairs1 heavy gain p0.4
 }
 navigation_loss() {
@@ -82,15 +85,16 @@ navigation_loss() {
 # The helpers that print those lines
 lossless() { ia "$1" maddpg; ia "$1" ddpg; }
 sweep() { for p in "${@:3}"; do ia pairs1 "$1" "p$p" $2; done; }  # METHOD SCHEDULE P...
-heavy() {  # WORLD P...
+heavy() {  # WORLD P LEARNING_STARTS_OF_DROP
     ia "$1" heavy maddpg
-    for p in "${@:2}"; do
-        for method in residual drop interpolate; do ia "$1" heavy $method "p$p"; done
-    done
+    ia "$1" heavy residual "p$2"
+    ia "$1" heavy interpolate "p$2"
+    extra="--learning-starts $3" ia "$1" heavy drop "p$2"
 }
 ia() {  # WORLD WORD...: the words, joined by _, are the run's name, and each stands for some flags
     local world=$1 seeds=$other_seeds steps=600000 flags word
     if [[ $world == pairs1 || $2 == heavy ]]; then seeds=$main_seeds; fi
+    if [[ $2 == heavy && $3 =~ drop|interpolate ]]; then seeds=$other_seeds; fi
     case $world in
         pairs*) flags="--num-pairs ${world#pairs}" ;;
         tag*) flags="--env-id tag --num-predators ${world#tag}" ;;
@@ -116,7 +120,7 @@ ia() {  # WORLD WORD...: the words, joined by _, are the run's name, and each st
         every*) flags+=" --update-every ${word#every}" ;;
         *) flags+=" --imputer $word" ;;
     esac; done
-    echo "$(IFS=_; echo "$*") ia_marl.py $flags $precision $tiny_ia"
+    echo "$(IFS=_; echo "$*") ia_marl.py $flags ${extra-} $precision $tiny_ia"
 }
 nav() {  # WORLD NAME COMMAND, where a world such as target7 is a task and a number of agents
     local task=${1%%[0-9]*} agents=${1##*[a-z]}

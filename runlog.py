@@ -42,6 +42,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Literal, Self, TypeVar
 
+import numpy as np
 import psutil
 import torch
 import tyro
@@ -170,15 +171,17 @@ def complete(args: Any) -> Any:
     """A checked copy of `args`, with a resumed run's stored flags and the content of any loss trace filled in."""
     names = [field.name for field in dataclasses.fields(args)]
     written: set[str] = getattr(args, "written", set()) & set(names)
+    args = with_checked_types(args)
     if isinstance(args, RunArgs):  # a flag that was set afterwards, as in `args.gamma = 0.5`, counts as written too
         as_made = type(args)(**{name: getattr(args, name) for name in written})
         written |= {name for name in names if getattr(args, name) != getattr(as_made, name)}
-    args = with_checked_types(args)
     args.written = written
 
     stored = {}
     if getattr(args, "resume", False) and args.run_dir is not None:
         stored = stored_settings(args.run_dir)
+        if not stored:
+            print(f"Note: {args.run_dir} holds no run to resume, so a new one starts with these flags.", file=sys.stderr)
     if not stored and hasattr(args, "recipe") and given(args, "recipe"):
         raise UserError(
             f"{type(args).__name__} has the defaults of the {type(args).recipe} recipe, not of {args.recipe}. "
@@ -196,9 +199,15 @@ def complete(args: Any) -> Any:
 
 def with_checked_types(args: Any) -> Any:
     """A copy of `args` in which every flag has its declared type. The command line's parser would see to that."""
+    for name in vars(args).keys() - args.__dataclass_fields__.keys() - {"written"}:
+        raise UserError(f"There is no flag called {name}. Check its spelling, or add it to {type(args).__name__}.")
     checked = {}
     hints = typing.get_type_hints(type(args))
     for field in dataclasses.fields(args):
+        if field.default is not dataclasses.MISSING and field.default != getattr(type(args), field.name):
+            raise UserError(
+                f"{type(args).__name__}'s {field.name} would be ignored. Give it a type, and the class @dataclass."
+            )
         value = getattr(args, field.name)
         try:
             checked[field.name] = convert(value, hints[field.name])
@@ -215,7 +224,7 @@ def convert(value: Any, hint: Any) -> Any:
     if kind is Literal and value not in options:
         raise TypeError("one of " + ", ".join(map(repr, options)))
     if kind is tuple:
-        if not isinstance(value, tuple | list):
+        if not isinstance(value, tuple | list | np.ndarray):
             raise TypeError("a tuple")
         return tuple(convert(item, options[0]) for item in value)
     if hint in (int, float):
@@ -257,6 +266,7 @@ def torch_settings(args: Any) -> Iterator[None]:
             torch.set_default_device(None if device == "cpu" else device)
 
         undo.enter_context(seeded(0))
+        undo.enter_context(torch.enable_grad())
         yield
 
 
@@ -273,16 +283,17 @@ def matmul_precision(fast: bool) -> Iterator[None]:
 
 
 def set_seed(seed: int) -> None:
-    """Seed the CPU and the device in use. torch.manual_seed would also reseed GPUs that are not ours."""
-    torch.default_generator.manual_seed(seed)
+    """torch.manual_seed, but a run on the CPU leaves the GPUs' random streams alone."""
     if torch.get_default_device().type == "cuda":
-        torch.cuda.manual_seed(seed)
+        torch.manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """A random stream of its own, so that evaluating more or less often cannot change the training."""
-    gpus = [torch.cuda.current_device()] if torch.get_default_device().type == "cuda" else []
+    gpus = list(range(max(1, torch.cuda.device_count()))) if torch.get_default_device().type == "cuda" else []
     with torch.random.fork_rng(gpus):
         set_seed(seed)
         yield
@@ -350,6 +361,8 @@ def differences(old: dict[str, Any], args: Any, extending: bool) -> str:
             continue
         if name == "loss_pattern":
             changes.append("--loss-trace now holds other losses")
+        elif name not in new:
+            changes.append(f"it had {flag(name)}, which only the variant that trained it knows")
         else:
             changes.append(f"{flag(name)} was {old[name]}, now {new.get(name)}")
     return "; ".join(changes)
@@ -365,6 +378,8 @@ def migrate(settings: dict[str, Any], script: str, version: int, source: Path) -
     """
     if version not in range(1, FORMAT_VERSION + 1):
         raise UserError(f"{source} has format {version}; this code reads up to {FORMAT_VERSION}. Update the code.")
+    if version == 1:
+        settings = {"gain_hiding": 0.0} | settings
     if version == 1 and script == "ia_marl":
         added = {
             "recipe": "paper",  # it had the paper's batch, schedule and equations
@@ -372,7 +387,6 @@ def migrate(settings: dict[str, Any], script: str, version: int, source: Path) -
             "actor_weight_scale": 1.0,
             "standardise": settings["env_id"] not in ("speaker_listener", "tag"),
             "weight_decay": 0.0,
-            "gain_hiding": 0.0,
             "diversity_weight": 0.0,
             "deploy_target": False,
         }
@@ -380,6 +394,13 @@ def migrate(settings: dict[str, Any], script: str, version: int, source: Path) -
         if settings["pretrain_episodes"] is None:
             settings["pretrain_episodes"] = 4000 if settings["imputer"] == "gain" else 0
     return settings
+
+
+def require_script(args: Any, script: str) -> None:
+    """Under --resume, refuse another script's run before its stored flags can cause a stranger message."""
+    theirs = read_args(args.run_dir).get("script", script) if args.resume and args.run_dir else script
+    if theirs != script:
+        raise UserError(f"{args.run_dir} is a run of {theirs}.py. Resume it with that script.")
 
 
 def read_args(run_dir: str | Path) -> dict[str, Any]:
@@ -586,7 +607,7 @@ class Run:
         if script != self.script:
             raise UserError(f"{self.dir} is a run of {script}.py. Resume it with that script.")
         if changed := differences(old, self.args, extending=True):
-            raise UserError(f"Cannot resume {self.dir} with other settings: {changed}. Leave those flags out.")
+            raise UserError(f"Cannot resume {self.dir} with other settings: {changed}.")
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:

@@ -437,7 +437,7 @@ def polygon_turn(offsets: Annotated[Tensor, "N A 2 B"], present: Tensor, corners
 
     turn = torch.where(least < math.pi / corners, least, average)
     # The clamp draws that agent near the x axis, where it can hold the radius without swaying the whole polygon.
-    return turn.clamp(0, 0.36)
+    return turn.clamp(0, 0.36)  # radians; like the other constants of the claim, it was chosen by trial
 
 
 def claim(scene: envs.Scene, args: WorldArgs, team_size: int) -> tuple[Annotated[Tensor, "N 2 B"], Annotated[Tensor, "N B"]]:
@@ -496,6 +496,7 @@ def claim(scene: envs.Scene, args: WorldArgs, team_size: int) -> tuple[Annotated
     place = places.gather(1, choice)[:, 0]  # (N, 2, B)
 
     # 5. An agent that searches heads for a point a third of a turn further round the centre.
+    # That point is on a circle of 0.45 of the arena, from which most goals come into range as it goes round.
     x, y = pos.unbind(1)
     ahead = torch.stack([-y, x], 1) - 0.5 * pos
     lookout = 0.45 * args.arena_size * ahead / envs.length(ahead).clamp(min=1e-6)[:, None]

@@ -34,7 +34,7 @@ class MLP(nn.Module):
         copies: int,
         sizes: list[int],  # of the input, each hidden layer and the output
         used_inputs: Annotated[Tensor, "G F"] | None = None,  # False where a network's input is only padding
-        weight_scale: float = 1.0,  # of the first weights, against nn.Linear's
+        weight_scale: float = 1.0,  # of every layer's starting weights, against nn.Linear's
     ) -> None:
         super().__init__()
         self.sizes = sizes
@@ -63,6 +63,7 @@ class MLP(nn.Module):
             bound = used.sum(2, keepdim=True).rsqrt()
             weight.uniform_(-1, 1).mul_(bound * used).mul_(self.weight_scale)
             bias.uniform_(-1, 1).mul_(bound)
+        self.drawn = self.flat.sum()  # see require_as_drawn
 
     def make_target(self) -> "MLP":
         """A copy of these networks, which `restart` and `update_targets` keep in step with them."""
@@ -170,9 +171,11 @@ def networks(owner: nn.Module) -> dict[str, MLP]:
 
 
 def restart(owner: nn.Module) -> None:
-    """Forget everything and draw new weights. It is done in place, since a CUDA graph goes on pointing at this memory."""
-    for buffer in owner.buffers():
-        buffer.zero_()
+    """Draw new weights, and clear optimisers and moments. It works in place, since a CUDA graph points at this memory."""
+    for module in owner.modules():
+        if isinstance(module, Adam | Moments):
+            for buffer in module.buffers():
+                buffer.zero_()
     for net in networks(owner).values():
         if net.follows is None:
             net.reset()
@@ -214,6 +217,13 @@ def require_stacked(owner: nn.Module) -> None:
             raise UserError(
                 f"`{name}` would never be trained. Give it a stacked.Adam or, if it is a target, use make_target()."
             )
+
+
+def require_as_drawn(owner: nn.Module) -> None:
+    """Refuse starting weights that were set by hand where the next `restart` would undo them."""
+    for name, net in networks(owner).items():
+        if net.follows is None and net.flat.sum() != net.drawn:
+            raise UserError(f"Your starting weights for `{name}` would be drawn anew. Set them in Agents.restart instead.")
 
 
 def require_stepped(owner: nn.Module) -> None:

@@ -201,7 +201,7 @@ class Bridge:
         if not one_copy and self.pool.independent is None:
             self.pool.independent = self.copies_are_independent()
             if not self.pool.independent:
-                print(f"Note: copies of {env_id} share their state, so it plays one episode at a time.", file=sys.stderr)
+                print(f"Note: copies of {env_id} may share their state, so it plays one episode at a time.", file=sys.stderr)
         self.side_by_side = COPIES if self.pool.independent and not one_copy else 1
 
     def make(self) -> Any:
@@ -263,8 +263,8 @@ class Bridge:
             return seen
 
         alone = trial()
-        repeats = np.array_equal(alone, trial(), equal_nan=True)  # if it does not, the trial can tell nothing
-        if second is first or (repeats and not np.array_equal(alone, trial(beside=second), equal_nan=True)):
+        # An episode that does not even repeat fails this too. Nothing can be told of it, so we take the safe way.
+        if second is first or not np.array_equal(alone, trial(beside=second), equal_nan=True):
             return False
         self.pool.copies.append(second)
         return True
@@ -341,6 +341,8 @@ class Bridge:
         """Step one copy, and write what happened into place `b` of the two rows. Returns who acts next."""
         agents = list(actions)
         observations, paid, ended, timed_out, infos = self.unpack(env.step(actions), "step", STEP_PARTS)
+        if not paid.keys() <= self.index.keys() and not paid.keys() >= set(agents):
+            raise UserError(f"{self.env_id} pays {list(paid)}, but its agents are {self.names}. Pay each under its name.")
         for agent, i in self.index.items():
             row.rewards[b, i] = self.number(agent, paid.get(agent, 0.0))
         for agent in agents:
@@ -424,10 +426,12 @@ class Bridge:
         return envs.Episodes(*map(torch.as_tensor, whole))
 
 
-def film(env_id: str, kwargs: dict[str, Any], policy: envs.Policy, seeds: int, episodes: int) -> list[np.ndarray]:
+def film(
+    env_id: str, kwargs: dict[str, Any], policy: envs.Policy, seeds: int, episodes: int, one_copy: bool
+) -> list[np.ndarray]:
     """The environment's own pictures of some episodes, as the first of the policy's `seeds` plays them."""
     parameters = inspect.signature(find(env_id)).parameters.values()
-    if any(x.name == "render_mode" or x.kind is x.VAR_KEYWORD for x in parameters):
+    if not one_copy and any(x.name == "render_mode" or x.kind is x.VAR_KEYWORD for x in parameters):
         kwargs = kwargs | {"render_mode": "rgb_array"}
     frames = []
 
@@ -444,6 +448,9 @@ def film(env_id: str, kwargs: dict[str, Any], policy: envs.Policy, seeds: int, e
 
     bridge = Bridge(env_id, kwargs, batch=1, one_copy=True)
     bridge.watch = take_picture
+    if one_copy:  # it was made without the option, and no second one may be made
+        env = bridge.pool.copies[0]
+        getattr(env, "unwrapped", env).render_mode = "rgb_array"
     for _ in range(episodes):
         bridge.play(lambda obs: policy(obs.repeat(1, 1, seeds)))
     return frames

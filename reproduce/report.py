@@ -248,7 +248,8 @@ ignores that, so it errs towards *undecided*.
 ### Heavy loss
 
 Each method's column gives the share of the gain that it keeps under the default recipe. No imputer is pre-trained.
-`drop` has none, and learns from complete steps alone. `bash run_all.sh --only heavy_loss` makes these runs.
+`drop` has none, and learns from complete steps alone. All update equally often. `bash run_all.sh --only
+heavy_loss` makes these runs; with `--few-seeds`, `drop` and `interpolate` have three seeds.
 
 {heavy_loss_table(results)}
 

@@ -10,12 +10,14 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from test_runs import assert_same_run, at_tick, crash, refused, run, summary, table
 from torch import nn
 
 import envs
+import gain
 import ia_marl
 import informarl
 import play
@@ -139,7 +141,9 @@ def test_an_added_network_is_restarted_and_followed_like_the_others(monkeypatch)
     agents = ia_marl.Agents(ia_marl.Args(), [3, 3], [2, 2], [False, False])
     before = agents.critic2.flat.clone()
     agents.critic2_adam.count += 5
+    agents.smoothing = nn.Buffer(torch.tensor(0.25))
     agents.restart()
+    assert agents.smoothing == 0.25
     assert (agents.critic2.flat != before).all() and agents.critic2.flat.std().item() == pytest.approx(
         before.std().item(), rel=0.05
     )
@@ -155,6 +159,7 @@ def test_an_added_network_is_restarted_and_followed_like_the_others(monkeypatch)
         (lambda agents: setattr(agents.actor, "head", nn.Linear(3, 3)), "`actor.head.weight` would never be trained"),
         (lambda agents: setattr(agents, "critic2", agents.make_critic()), "`critic2` would never be trained"),
         (lambda agents: setattr(agents, "more", [agents.make_critic()]), "`more` would not be trained or saved"),
+        (lambda agents: (agents.actor.flat.mul_(0.1), stacked.require_as_drawn(agents)), "Set them in Agents.restart"),
         (second_critic, "`critic2_adam` has never taken a step"),
     ],
 )
@@ -171,7 +176,7 @@ def test_a_network_that_would_not_learn_is_refused(add, message, monkeypatch):
 @pytest.mark.parametrize(
     "env_id, edit, sign",
     [
-        ("speaker_listener", (torch.Tensor, "relu_", torch.Tensor.tanh), "(actor|policy)"),
+        ("speaker_listener", (torch.Tensor, "relu_", torch.Tensor.tanh), "actor"),
         ("speaker_listener", (envs, "DAMPING", 0.26), "world"),
         ("tag", (envs, "contact_force", lambda offset, *_: 0 * offset[:, 0]), "world"),
     ],
@@ -205,6 +210,48 @@ def test_resume_refuses_a_run_with_other_networks(monkeypatch):
         ia_marl.train(ia_marl.Args(run_dir="a", resume=True))
 
 
+def test_resume_notices_an_edited_critic_and_play_does_not_mind(monkeypatch):
+    ia_marl.train(ia_marl.Args(**TINY))
+    q = ia_marl.Agents.q
+    monkeypatch.setattr(ia_marl.Agents, "q", lambda *args, **kwargs: q(*args, **kwargs).tanh())
+    assert play.score(play.Args("a", episodes=2))
+    with pytest.raises(runlog.UserError, match="its critic answered otherwise"):
+        ia_marl.train(ia_marl.Args(run_dir="a", resume=True))
+
+
+# New worlds and imputers
+
+
+def test_a_world_may_reuse_its_tensors():
+    class Counter:
+        names, obs_sizes = ["a"], [1]
+
+        def reset(self):
+            self.count = torch.zeros(1, 1, 1)
+            return self.count
+
+        def step(self, actions):
+            return self.count.add_(actions.mul_(2)), self.count[0]
+
+    episodes = envs.play(Counter(), lambda obs: torch.ones(1, 1, 1))
+    assert episodes.obs.flatten().tolist() == list(range(0, 52, 2)) and episodes.actions.sum() == 25
+    assert episodes.rewards.flatten().tolist() == [*range(2, 52, 2), 0]
+
+
+def test_a_faulty_world_or_imputer_is_named_before_a_folder_is_made(monkeypatch):
+    step = envs.Tag.step
+    monkeypatch.setattr(envs.Tag, "step", lambda self, actions: (step(self, actions)[0], torch.zeros(self.batch)))
+    assert refused(run("ia_marl", "--env-id tag"), "rewards must have the shape (4, 32)")
+    monkeypatch.setattr(gain.GAIN, "fill", lambda self, x, exists: x)
+    assert refused(run("ia_marl"), "a number for every hole") and not Path("runs").exists()
+
+
+def test_a_world_with_chance_of_its_own_is_not_taken_for_other_code(monkeypatch):
+    monkeypatch.setattr(envs, "uniform", lambda count, _, batch: torch.tensor(np.random.rand(count, 2, batch)).float())
+    ia_marl.train(ia_marl.Args(**TINY | {"total_timesteps": 125}))
+    assert play.score(play.Args("a", episodes=2))
+
+
 # Calls from Python, threads and idle flags
 
 
@@ -221,6 +268,17 @@ def test_resume_refuses_a_run_with_other_networks(monkeypatch):
 def test_a_call_from_python_is_checked(flags, message):
     with pytest.raises(runlog.UserError, match=message):
         ia_marl.train(ia_marl.Args(**TINY | flags))
+
+
+def test_a_setting_that_would_be_dropped_is_refused():
+    class Undeclared(ia_marl.Args):
+        gamma = 0.99
+
+    misspelt = ia_marl.Args(**TINY)
+    misspelt.p_mising = 0.5
+    for args, message in (Undeclared(**TINY), "gamma would be ignored"), (misspelt, "no flag called p_mising"):
+        with pytest.raises(runlog.UserError, match=message):
+            ia_marl.train(args)
 
 
 @pytest.mark.parametrize("variable, threads", [(None, 1), ("2", 2)])

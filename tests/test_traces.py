@@ -40,6 +40,7 @@ def test_a_trace_reads_the_same_however_it_was_saved():
         text([(t, i, "TRUE" if x else "false") for t, i, x in ROWS]).replace("\n", "\n\n,,\n"),
         "Our radio\n\n" + text([(t + 100, 9 + i, x) for t, i, x in ROWS], '"step","agent","arrived"', "{0}.0,{1},{2}.0"),
         text(row="{0},Agent_{1},{2}"),
+        text([(t, 9 + i, x) for t, i, x in ROWS], row="{0},node{1},{2}"),
     ]:
         assert (~link(content).trace).tolist() == ARRIVED.tolist(), content[:80]
 

@@ -390,6 +390,7 @@ def test_an_agent_that_never_appears_counts_for_nothing(train_on, tmp_path):
         ({"reset": lambda self, seed: Five.reset(self)[0]}, r"reset\(\) .* observations, infos"),
         ({"reset": lambda self: Five.reset(self)}, "takes no seed"),
         ({"step": lambda self, actions: Five.step(self, actions)[:4]}, r"step\(\) .* 5 dictionaries"),
+        ({"step": lambda self, a: ((r := Five.step(self, a))[0], {"__all__": 1}, *r[2:])}, "Pay each under its name"),
         ({"pay": {"a": np.ones(2), "b": 0}}, "one number"),
         ({"pay": {"a": np.ones(1), "b": torch.zeros(1)}}, None),
     ],
