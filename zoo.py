@@ -477,7 +477,8 @@ class Scenario(ParallelEnv):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy gets a random stream of its own, as one of mpe2 does. Vectorised copies would else play the same layouts."""
-        vars(self).update(state, np_random=np.random.default_rng())
+        self.__dict__.update(state)
+        self.np_random = np.random.default_rng()
 
     def observation_space(self, agent: str) -> Any:
         return self.observation_spaces[agent]
@@ -595,11 +596,15 @@ class LoseRecords(wrappers.BaseParallelWrapper):
             self.link = envs.Link(np.broadcast_to(rates, len(self.index)).tolist(), burst_length, lose, trace)
         self.stretch = stated_limit(env) or 1  # with no stated limit, an episode may run over the trace's end, into its start
         self.link.require_steps(self.stretch)
+        self.lost: torch.Tensor | None = None  # who lost the last step's record
+        self.trace_start = 0
+        self.steps_taken = 0
         self.loss_random = np.random.default_rng()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy gets a random stream of its own, or vectorised copies would all lose the same records."""
-        vars(self).update(state, loss_random=np.random.default_rng())
+        self.__dict__.update(state)
+        self.loss_random = np.random.default_rng()
 
     def next_losses(self) -> list[bool]:
         """For each possible agent, whether its record of this step is lost."""
@@ -614,7 +619,7 @@ class LoseRecords(wrappers.BaseParallelWrapper):
         if seed is not None:  # with the bare seed, the losses would be the very draws that lay out the episode
             self.loss_random = np.random.default_rng([seed, 1])
         observations, infos = self.env.reset(seed=seed, options=options)
-        self.lost: torch.Tensor | None = None
+        self.lost = None
         self.steps_taken = 0
         if self.link.trace is not None:
             self.trace_start = int(self.loss_random.integers(len(self.link.trace) - self.stretch + 1))
