@@ -352,7 +352,7 @@ class Learner(informarl.Learner):
         self.records = envs.Records([input_size], [A])  # an agent's whole input, and not only its local observation
         self.imputer = informarl.make_imputer(args, self.records)
 
-        T = world.episode_length
+        T = envs.EPISODE_LENGTH
         size = args.buffer_size
         K = len(example.nodes) if args.algo == "dgn_atoc" else 0  # only DGN needs to know who sensed whom
         floats = args.num_seeds * (T + 1) * max(size, args.batch_size) * N * input_size
@@ -378,7 +378,7 @@ class Learner(informarl.Learner):
 
     def store(self, received: Received) -> None:
         """Write the episodes over the oldest in the ring."""
-        view, actions, rewards, _, usable = received
+        view, actions, rewards, *_, usable = received
         slots = (self.episodes + torch.arange(self.args.num_envs)) % self.args.buffer_size
         K = len(self.sender)
         self.inputs.index_copy_(EPISODE_AXIS, slots, view.own)

@@ -28,7 +28,7 @@ from sensing import View, World
 
 # --recipe sets the problem that a baseline is given. How it learns stays its own affair.
 FROM_RECIPE = "recipe features reward collision_weight centring time_limit_ends gamma total_timesteps max_neighbours".split()
-NEVER_USED = ["information", "neighbourhood_size", "num_layers", "num_heads", "graph_width", "cuda_graphs"]
+NEVER_USED = ["env_kwargs", "information", "neighbourhood_size", "num_layers", "num_heads", "graph_width", "cuda_graphs"]
 RANGE_FLAGS = ["radius", "max_neighbours"]
 PPO_FLAGS = ["update_epochs", "num_minibatches", "gae_lambda", "clip_coef", "clip_vloss"]
 LOSS_FLAGS = [field.name for field in dataclasses.fields(envs.LossArgs)] + ["imputer", "gain_hiding"]
@@ -90,6 +90,8 @@ def check_method(args: informarl.Args, algo: str) -> None:
     hidden = getattr(args, "hidden", None)
     if hidden is None or runlog.given(args, "algo"):
         raise runlog.UserError(f"For this method's defaults, build its settings with flags({algo!r})(...).")
+    if args.env_id not in envs.TASKS:
+        raise runlog.UserError(f"--env-id must be one of {', '.join(envs.TASKS)}. Only informarl.py takes other worlds.")
     for name in hidden:
         if runlog.given(args, name):
             raise runlog.UserError(f"{algo} has no {runlog.flag(name)}. Leave it out.")

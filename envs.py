@@ -658,7 +658,7 @@ class Navigation:
         return self.scene, reward
 
     def metrics(self) -> dict[str, Annotated[Tensor, "B"]]:
-        """The official metrics of a finished episode, and a stricter one. Taking turns on one place is no success."""
+        """The official metrics of a finished episode, and stricter ones. Taking turns on one place is no success."""
         arrived = self.first_arrival < EPISODE_LENGTH
         return {
             "return": self.returns.mean(0),
@@ -667,6 +667,7 @@ class Navigation:
             "success_rate": (arrived & self.filled).all(0).float(),
             "settled_rate": (self.to_go < ON_GOAL).all(0).float(),
             "arrival_rate": arrived.float().mean(0),
+            "safe_arrival_rate": (arrived & (self.collisions == 0)).float().mean(0),
         }
 
     def script(self, goal: Tensor | None = None) -> Annotated[Tensor, "N B"]:
@@ -859,9 +860,7 @@ class Link:
             self.stay = (self.rate > 0) * (1 - 1 / burst_length)
 
     @staticmethod
-    def from_flags(args: LossArgs, agents: int | Sequence[str], episode_length: int = EPISODE_LENGTH) -> "Link":
-        """`agents` is their names, or their number if they are called agent_0, agent_1 and so on."""
-        names = [f"agent_{k}" for k in range(agents)] if isinstance(agents, int) else agents
+    def from_flags(args: LossArgs, names: Sequence[str], episode_length: int = EPISODE_LENGTH) -> "Link":
         rates = list(args.p_missing_per_agent) or [args.p_missing] * len(names)
         if len(rates) != len(names) or (args.p_missing_per_agent and args.p_missing):
             raise UserError(f"--p-missing-per-agent takes {len(names)} values here, one per agent, and replaces --p-missing.")

@@ -38,7 +38,7 @@ import envs
 import runlog
 import sensing
 import stacked
-from sensing import View, World
+from sensing import Rollout, View, World
 
 if TYPE_CHECKING:
     from gain import Imputer
@@ -149,14 +149,19 @@ RECIPES: dict[str, type[Args]] = {"tuned": Args, "paper": PaperArgs}
 
 def make_world(args: Args, batch: int) -> World:
     """All that this file knows of the task is in sensing.World. Return another here to train on another."""
-    return sensing.NavigationWorld(args, batch)
+    if args.env_id in envs.TASKS:
+        return sensing.NavigationWorld(args, batch)
+    import zoo
+    import zoo_graph
+
+    options = zoo.parse_options(args.env_kwargs)
+    return zoo_graph.GraphWorld(args.env_id, options, batch, args.information, one_copy=args.num_envs == 1)
 
 
 def example_world(args: Args) -> World:
     """One episode at its first step, from which the networks read their sizes."""
     world = make_world(args, 1)
     world.draw()
-    world.reset()
     return world
 
 
@@ -320,6 +325,27 @@ class Graph(nn.Module):
         return x_i.unflatten(0, view.own.shape[:-1])
 
 
+class Standardiser(nn.Module):
+    """(x - mean) / deviation for each input, since another's world may measure in millimetres or in miles."""
+
+    def __init__(self, example: View) -> None:
+        super().__init__()
+        self.own = stacked.Moments(1, example.own.shape[-1])
+        self.nodes = stacked.Moments(1, example.nodes.shape[-1])  # all slots share these, so K may change
+
+    def learn(self, view: View, usable: Annotated[Tensor, "T E N 1"]) -> None:
+        """Padding, empty slots and lost records become NaN, which the moments skip."""
+        self.own.learn(view.own.where(usable, torch.nan).flatten(0, -2)[None])
+        self.nodes.learn(view.nodes.where(usable & view.sensed, torch.nan).flatten(0, -2)[None])
+
+    def forward(self, view: View) -> View:
+        def standardise(x: Tensor, moments: stacked.Moments) -> Tensor:
+            mean, deviation = moments()
+            return ((x - mean) / deviation).clamp(-10, 10)  # a number that has hardly varied so far may yet jump
+
+        return view._replace(own=standardise(view.own, self.own), nodes=standardise(view.nodes, self.nodes) * view.sensed)
+
+
 class Network(nn.Module):
     """The actor, with a logit for each action, or the critic, with one value. Each has a graph network of its own."""
 
@@ -329,6 +355,7 @@ class Network(nn.Module):
         self.critic = critic
         self.for_team = critic and args.reward == "team"  # the team has one reward, so it needs only one value
         example = world.observe()
+        self.standardiser = None if world.scaled else Standardiser(example)
 
         if graph is None and args.information == "graph":
             graph = Graph
@@ -372,6 +399,8 @@ class Network(nn.Module):
 
     def forward(self, view: View, memory: Tensor | None = None) -> tuple[Annotated[Tensor, "T E Nor1 outputs"], Tensor | None]:
         """Without `memory`, time starts at an episode's first step: no state crosses from one episode to the next."""
+        if self.standardiser is not None:
+            view = self.standardiser(view)
         inputs = self.inputs(view)
         T, E, N, _ = inputs.shape
         x = self.trunk(inputs.flatten(0, 2))  # 2-D: on a view of more axes, an in-place ReLU costs two copies
@@ -401,33 +430,10 @@ def act(
     return logits[0].argmax(-1, keepdim=True), memory
 
 
-class Rollout(NamedTuple):
-    """E whole episodes."""
-
-    view: View  # T + 1 steps: the last is what the agents sense after their last move
-    actions: Annotated[Tensor, "T E N 1"]
-    rewards: Annotated[Tensor, "T E N 1"]  # each agent's own term, as shaped for training
-
-
 @torch.no_grad()
-def rollout(world: World, actor: nn.Module) -> Rollout:
-    """Play the episodes that the world drew last, with exploration."""
-    world.reset()
-    memory = None
-    views = []
-    actions = []
-    rewards = []
-    for _ in range(world.episode_length):
-        view = world.observe()
-        action, memory = act(actor, view, memory, explore=True)
-        reward = world.step(action)
-        views.append(view)
-        actions.append(action)
-        rewards.append(reward)
-    views.append(world.observe())
-
-    fields = [torch.stack(steps, sensing.TIME_AXIS) for steps in zip(*views, strict=True)]
-    return Rollout(View(*fields), torch.stack(actions), torch.stack(rewards))
+def rollout(world: World, actor: nn.Module, explore: bool = True) -> Rollout:
+    """Play the episodes that the world drew last."""
+    return world.play(partial(act, actor, explore=explore))
 
 
 class Received(NamedTuple):
@@ -436,6 +442,8 @@ class Received(NamedTuple):
     view: View
     actions: Annotated[Tensor, "T E N 1"]
     rewards: Annotated[Tensor, "T E N 1"]
+    taken: Annotated[Tensor, "T E N 1"]  # the steps that are not padding
+    has_future: Annotated[Tensor, "T+1 E N 1"]  # False where the agent's value is 0
     known: Annotated[Tensor, "T E N 1"]  # the steps whose delta_t can be computed
     usable: Annotated[Tensor, "T E N 1"]  # the steps that the agent may learn from
 
@@ -574,9 +582,9 @@ class Learner(nn.Module):
         self.moments = stacked.Moments(1, 1)  # the running mean and deviation of the returns
         self.stats = nn.Buffer(torch.zeros(max(len(self.logged), len(Learner.logged))))  # the latest of each `logged`
 
-        _, N, own_size = world.observe().own.shape
+        own_size = world.observe().own.shape[-1]
         self.num_actions = world.num_actions
-        self.link = envs.Link.from_flags(args, N, world.episode_length)
+        self.link = envs.Link.from_flags(args, world.names, world.episode_length or 2)
         self.records = envs.Records([own_size], [world.num_actions])  # of one agent
         self.imputer = make_imputer(args, self.records)
 
@@ -603,20 +611,21 @@ class Learner(nn.Module):
     @torch.no_grad()
     def receive(self, sent: Rollout, train_imputer: bool = True) -> Received:
         """Step 2 of the loop: lose records, then fill the holes. No lost value gets past this function."""
-        everything = torch.ones_like(sent.rewards, dtype=torch.bool)
+        taken = sent.acted[:-1]
+        has_future = sent.acted if self.args.time_limit_ends else sent.live
         if not self.link.lossy:
-            return Received(*sent, known=everything, usable=everything)
+            return Received(sent.view, sent.actions, sent.rewards, taken, has_future, known=taken, usable=taken)
         T, E, N, _ = sent.rewards.shape
         rule = self.args.update_rule
 
         # An agent's record of a step is its observation, its neighbourhood, its action and its reward.
-        acted = (torch.arange(T + 1) < T)[:, None].expand(E, -1, N)  # the last row holds an observation alone
+        acted = sent.acted[..., 0].transpose(0, 1)  # the link has episodes first
         arrivals = self.link.arrivals(acted)  # (E, T + 1, N)
         arrived = arrivals.transpose(0, 1)[..., None]  # (T + 1, E, N, 1)
 
         truth = self.pack(sent)
-        exists = self.records.exists(acted[:1, :, :1])  # (1, T + 1, columns): the same for every episode and agent
-        exists = exists.view(T + 1, 1, 1, -1).repeat(1, E, N, 1)
+        exists = self.records.exists(sent.acted.flatten(1, 2).transpose(0, 1))  # (E * N, T + 1, columns)
+        exists = exists.transpose(0, 1).unflatten(1, (E, N)).contiguous()
         table = self.records.lose(truth, exists, arrived, self.link)  # a lost value is now NaN
 
         filled = self.fill(table, exists, train_imputer)
@@ -630,14 +639,14 @@ class Learner(nn.Module):
         view = view._replace(own=own)
 
         if self.imputer is not None:  # every delta_t can be computed, if only from guesses
-            usable = everything if rule == "all" else arrived[:T]
-            return Received(view, actions, rewards, known=everything, usable=usable)
+            usable = taken if rule == "all" else taken & arrived[:T]
+            return Received(view, actions, rewards, taken, has_future, known=taken, usable=usable)
 
         # Without an imputer, delta_t needs the agent's records of steps t and t + 1, as in IA-MARL's Eq. 15.
         known = self.link.usable(arrivals, acted, rule).transpose(0, 1)[:T, ..., None]
         if self.args.reward == "team" and self.link.loses("reward"):  # the sum needs every agent's term
             known = known & arrived[:T].all(2, keepdim=True)
-        return Received(view, actions, rewards, known=known, usable=known)
+        return Received(view, actions, rewards, taken, has_future, known=known, usable=known)
 
     def pack(self, sent: Rollout) -> Annotated[Tensor, "T+1 E N columns"]:
         """Each agent's records as a table of its own, as if it were a team of one. One imputer then serves any team."""
@@ -671,10 +680,15 @@ class Learner(nn.Module):
         Values and old log-probabilities are computed here, from what arrived. The agents' own would leak what did not.
         """
         args = self.args
-        view, actions, rewards, known, usable = received
+        view, actions, rewards, taken, has_future, known, usable = received
+        for module in self.modules():
+            if isinstance(module, Standardiser):
+                module.learn(view.without_last_step(), usable)
+
         critic_weight = usable
         if args.reward == "team":  # one reward and one value for all: the N axis shrinks to 1
             rewards = rewards.sum(2, keepdim=True)
+            has_future = has_future.any(2, keepdim=True)
             known = known.any(2, keepdim=True)
             critic_weight = usable.any(2, keepdim=True)
 
@@ -682,8 +696,7 @@ class Learner(nn.Module):
         mean, deviation = self.moments()
         standardised, _ = self.critic(view)
         values = mean + deviation * standardised  # (T + 1, E, N or 1, 1), in units of reward
-        if args.time_limit_ends:
-            values[-1] = 0
+        values = values.where(has_future, 0)
 
         advantages = gae(rewards, values, known.float(), args.gamma, args.gae_lambda)
         values = values[:-1]
@@ -702,7 +715,7 @@ class Learner(nn.Module):
 
         view = view.without_last_step()
         log_probs = of_actions(log_policy(self.actor, view), actions)
-        self.record("charts/usable_share", usable.float().mean())
+        self.record("charts/usable_share", average(usable.float(), taken))
         if self.link.lossy and args.gru:
             # A memory rebuilt across holes is not the one that acted, and may all but rule out the action that was
             # taken. PPO would push its logit down without end, until the policy collapsed. Such steps are left out.
@@ -748,14 +761,9 @@ def make_imputer(args: Args, records: envs.Records) -> "Imputer | None":
 Scores = dict[str, Tensor]
 
 
-@torch.no_grad()
 def play_greedily(actor: nn.Module, world: World) -> Scores:
-    """The world's own metrics when each agent takes its likeliest action, in the episodes that were drawn last."""
-    world.reset()
-    memory = None
-    for _ in range(world.episode_length):
-        action, memory = act(actor, world.observe(), memory, explore=False)
-        world.step(action)
+    """The world's own metrics when each agent takes its likeliest action."""
+    rollout(world, actor, explore=False)
     return world.metrics()
 
 
@@ -764,7 +772,7 @@ AGENTS_AT_ONCE = 4096  # so that memory stays flat, however many episodes are sc
 
 def evaluate(actor: nn.Module | None, args: Args, episodes: int, seed: int) -> Scores:
     """The mean scores of the actor on fresh episodes of the world that `args` describes. None scores its yardsticks."""
-    batch = max(1, AGENTS_AT_ONCE // args.num_agents)
+    batch = max(1, AGENTS_AT_ONCE // args.num_agents) if args.env_id in envs.TASKS else args.num_envs
     parts = []
     with runlog.seeded(seed):
         for done in range(0, episodes, batch):
@@ -774,7 +782,7 @@ def evaluate(actor: nn.Module | None, args: Args, episodes: int, seed: int) -> S
 
     means = {}
     for name in parts[0]:
-        means[name] = torch.cat([part[name] for part in parts]).mean()
+        means[name] = torch.cat([part[name] for part in parts]).nanmean()  # NaN: that agent was not in that episode
     return means
 
 
@@ -812,9 +820,12 @@ def training_loop(args: Args, learner_class: type[Learner], script: str) -> dict
         learners = make_learners(args, learner_class)
         world = make_world(args, args.num_envs)
         world.draw()  # an arena with no room is refused now, before there is a run folder
-    steps_per_rollout = args.num_envs * world.episode_length
-    iterations = math.ceil(args.total_timesteps / steps_per_rollout)
+    total_steps = args.total_timesteps
+    if world.episode_length is not None:  # a whole number of rollouts, so that the learning rate ends at zero
+        steps_per_rollout = args.num_envs * world.episode_length
+        total_steps = math.ceil(total_steps / steps_per_rollout) * steps_per_rollout
     iteration = 0
+    steps = [0] * args.num_seeds  # where episodes vary in length, one seed spends its budget before another
     training_return = torch.zeros(args.num_seeds)
 
     def play_episodes(k: int) -> Rollout:
@@ -829,27 +840,30 @@ def training_loop(args: Args, learner_class: type[Learner], script: str) -> dict
     learn = [stacked.capture(learner.learn, graphs) for learner in learners]
 
     def save() -> dict[str, Any]:
-        return state_of(learners) | {"iteration": iteration}
+        return state_of(learners) | {"iteration": iteration, "steps": list(steps)}
 
     def load(state: dict[str, Any]) -> None:
         nonlocal iteration
         restore(learners, state)
         iteration = state["iteration"]
+        steps[:] = state["steps"]
 
     actors = [learner.actor for learner in learners]
     with runlog.Run(script, args, save, partial(probe, args, actors), load) as run:
-        while iteration < iterations:
-            learning_rate = args.learning_rate
-            if args.anneal_lr:
-                learning_rate *= 1 - iteration / iterations
-
+        while min(steps) < total_steps:
+            previous_step = min(steps)
             for k, learner in enumerate(learners):  # one after another: each seed has enough samples to fill a core
+                if steps[k] >= total_steps:
+                    continue
                 runlog.set_seed(stream(args, k, "train", iteration))
-                learner.adam.param_groups[0]["lr"].fill_(learning_rate)
+                share_left = 1 - steps[k] / total_steps if args.anneal_lr else 1
+                learner.adam.param_groups[0]["lr"].fill_(args.learning_rate * share_left)
+
                 with run.timed("sampling"):
                     # 1. The agents play fresh episodes, each on what it senses itself. Nothing is lost yet.
                     world.draw()
                     sent = play[k]()
+                    steps[k] += int(sent.acted.any(2).sum())
                 with run.timed("learning"):
                     # 2. Their records travel to the learner. On a lossy link some never arrive, and are imputed.
                     received = receive[k](sent)
@@ -859,16 +873,16 @@ def training_loop(args: Args, learner_class: type[Learner], script: str) -> dict
 
             # 5. Now and then, score the policies without exploration, and save them.
             iteration += 1
-            step = iteration * steps_per_rollout
-            if step % args.eval_every < steps_per_rollout or iteration == iterations:
-                log(run, learners, step, training_return, learning_rate)
+            step = min(steps)
+            if step // args.eval_every > previous_step // args.eval_every or step >= total_steps:
+                log(run, learners, step, training_return)
             finite = torch.stack([learner.stats for learner in learners]).isfinite().all(1)
             run.tick(step, finite)
 
         run.save()
         scores = final_scores(args, learners, world)
         yardsticks = evaluate_seeds(args, [None] * args.num_seeds, args.eval_episodes, "score")
-        return run.finish(iteration * steps_per_rollout * args.num_seeds, scores, yardsticks)
+        return run.finish(sum(steps), scores, yardsticks)
 
 
 def make_learners(args: Args, learner_class: type[Learner]) -> list[Learner]:
@@ -884,7 +898,7 @@ def make_learners(args: Args, learner_class: type[Learner]) -> list[Learner]:
     return learners
 
 
-def log(run: runlog.Run, learners: list[Learner], step: int, training_return: Tensor, learning_rate: float) -> None:
+def log(run: runlog.Run, learners: list[Learner], step: int, training_return: Tensor) -> None:
     """One row for each seed (docs/runs.md)."""
     args = learners[0].args
     with run.timed("evaluating"):
@@ -896,7 +910,7 @@ def log(run: runlog.Run, learners: list[Learner], step: int, training_return: Te
 
         speed = step * args.num_seeds / (run.seconds["sampling"] + run.seconds["learning"])
         row["charts/SPS"] = torch.full_like(training_return, speed)
-        row["charts/learning_rate"] = torch.full_like(training_return, learning_rate)
+        row["charts/learning_rate"] = torch.stack([learner.adam.param_groups[0]["lr"] for learner in learners])
 
         actors = [learner.actor for learner in learners]
         for name, score in evaluate_seeds(args, actors, math.ceil(args.eval_episodes / 5), "log").items():
@@ -942,7 +956,11 @@ def check(args: Args) -> None:
 
     with runlog.checking_input():
         world = example_world(args)
-    steps = args.num_envs * world.episode_length
+    if args.env_id not in envs.TASKS and args.information == "graph" and args.num_layers > 1:
+        if "num_layers" in vars(args)["written"]:
+            raise runlog.UserError(f"{args.env_id} does not say who a neighbour is, so none can relay. Use --num-layers 1.")
+        args.num_layers = 1
+    steps = args.num_envs * (world.episode_length or 1)
     runlog.require(args, "total_timesteps", f"at least {steps}, the steps of a single update", lambda x: x >= steps)
     if args.cuda_graphs and not world.capturable:
         raise runlog.UserError("--cuda-graphs cannot record this world, since each of its steps uses the CPU. Leave it out.")

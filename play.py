@@ -11,10 +11,10 @@ import dataclasses
 import importlib
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import tyro
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
     import ia_marl
     import informarl
+    import zoo_graph
 
 Point = Sequence[float]
 Scores = dict[str, Tensor]
@@ -48,6 +49,8 @@ class Args:
     """navigation: draw each episode's number of obstacles from 0 to --num-obstacles, which alone fixes it"""
     arena_size: float | None = None
     """navigation: half the arena's width; for the density of 10 agents in the standard one, sqrt(agents / 10)"""
+    env_kwargs: str | None = None
+    """informarl.py on a PettingZoo module: a JSON object of options that replace those of training, such as '{"N": 6}'"""
     hide_neighbours: bool = False
     """navigation: let no agent sense anything but its goal"""
     against: tuple[str, ...] = ()
@@ -90,6 +93,10 @@ def has_one_size(trained: "informarl.Args") -> bool:
 
 def settings_to_test(args: Args, trained: "informarl.Args") -> "informarl.Args":
     """The flags of training, with the changes that were asked for."""
+    if trained.env_id not in envs.TASKS:
+        return options_to_test(args, trained)
+    if args.env_kwargs is not None:
+        raise UserError(f"--env-kwargs is for PettingZoo modules. For {trained.env_id}, use flags such as --num-agents.")
     changes = {name: getattr(args, name) for name in SIZE_FLAGS if given(args, name)}
     if "num_obstacles" in changes:  # a number that is asked for is that number, unless it is asked to vary
         changes["random_obstacles"] = args.random_obstacles
@@ -104,6 +111,29 @@ def settings_to_test(args: Args, trained: "informarl.Args") -> "informarl.Args":
             f"This policy reads every entity of a world with {trained.num_agents} agents and {trained.num_obstacles} "
             "obstacles, and works in no other. Train one at the new size, or use --information graph, which takes any."
         )
+    return tested
+
+
+def options_to_test(args: Args, trained: "informarl.Args") -> "informarl.Args":
+    """The same for an outside world, which takes its sizes from --env-kwargs."""
+    import informarl
+    import zoo
+
+    for name in *SIZE_FLAGS, "hide_neighbours":
+        if given(args, name):
+            raise UserError(f"{runlog.flag(name)} is for our tasks. Set the options of {trained.env_id} with --env-kwargs.")
+    tested = copy.copy(trained)
+    tested.env_kwargs = json.dumps(zoo.parse_options(trained.env_kwargs) | zoo.parse_options(args.env_kwargs or "{}"))
+
+    def sizes(settings: "informarl.Args") -> str:
+        world = informarl.example_world(settings)
+        view = world.observe()
+        slots = f"{len(view.nodes)} slots, " if has_one_size(settings) else ""
+        features = view.nodes.shape[-1] - informarl.NUM_TYPES
+        return f"{slots}{view.own.shape[-1]} own features, {features} for each neighbour and {world.num_actions} actions"
+
+    if sizes(tested) != sizes(trained):
+        raise UserError(f"This policy needs {sizes(trained)}. With these --env-kwargs there are {sizes(tested)}.")
     return tested
 
 
@@ -124,7 +154,8 @@ def score_navigation(args: Args, saved: dict[str, Any]) -> tuple[Scores, list["I
         offsets = envs.CANDIDATES if tested.env_id == "target" else sensing.CLAIM_REACH * tested.num_agents
         runlog.require_memory(4 * bodies * offsets * 2, "Lower --num-agents or --num-obstacles.")
         rows = [informarl.evaluate(actor, tested, args.episodes, args.seed) for actor in actors]
-        frames = film_navigation(actors[0], tested, args.seed) if args.gif else []
+        film = film_navigation if tested.env_id in envs.TASKS else film_graph_world
+        frames = film(actors[0], tested, args.seed) if args.gif else []
     return informarl.by_seed(rows), frames
 
 
@@ -146,7 +177,7 @@ def film_navigation(actor: nn.Module, tested: "informarl.Args", seed: int) -> li
             world.draw()
         world.reset()
         memory = None
-        for _ in range(world.episode_length):
+        for _ in range(envs.EPISODE_LENGTH):
             action, memory = informarl.act(actor, world.observe(), memory, explore=False)
             world.step(action)
 
@@ -157,16 +188,33 @@ def film_navigation(actor: nn.Module, tested: "informarl.Args", seed: int) -> li
     return frames
 
 
+@torch.no_grad()
+def film_graph_world(actor: nn.Module, tested: "informarl.Args", seed: int) -> list["Image"]:
+    """The environment's own picture of each step."""
+    from PIL.Image import fromarray
+
+    import informarl
+    import zoo
+    import zoo_graph
+
+    one_copy = tested.num_envs == 1
+    options = zoo.filming_options(tested.env_id, zoo.parse_options(tested.env_kwargs), one_copy)
+    world = zoo_graph.GraphWorld(tested.env_id, options, 1, tested.information, one_copy=True)
+    policy = world.flat_policy(partial(informarl.act, actor, explore=False))
+    with runlog.seeded(seed):
+        return [fromarray(picture) for picture in zoo.film(world.bridge, policy, FILMED_EPISODES, one_copy)]
+
+
 def score_ia_marl(args: Args, saved: dict[str, Any]) -> tuple[Scores, list["Image"]]:
     import ia_marl
 
     agents = ia_marl.load_agents(args.run_dir, saved)
     team = len(agents.obs_sizes)
-    for name in *SIZE_FLAGS, "hide_neighbours":
+    for name in *SIZE_FLAGS, "hide_neighbours", "env_kwargs":
         as_trained = name == "num_agents" and args.num_agents == team
         if given(args, name) and not as_trained:
             raise UserError(
-                f"{runlog.flag(name)} is for navigation runs. This one has a network for each of its {team} agents, "
+                f"{runlog.flag(name)} is for InforMARL's runs. This one has a network for each of its {team} agents, "
                 "so it works only in the world that it was trained in. Train another for another size."
             )
 
@@ -193,9 +241,14 @@ def film_ia_marl(agents: "ia_marl.Agents", opponents: list["ia_marl.Agents"], se
     if isinstance(env, envs.Outside):
         import zoo
 
-        options = zoo.parse_options(trained.env_kwargs)
+        def first_seed(obs: Tensor) -> Tensor:
+            return agents.act(obs.repeat(1, 1, trained.num_seeds))
+
+        one_copy = trained.num_envs == 1
+        options = zoo.filming_options(trained.env_id, zoo.parse_options(trained.env_kwargs), one_copy)
+        bridge = zoo.Bridge(trained.env_id, options, batch=1, one_copy=True)
         with runlog.seeded(seed):
-            pictures = zoo.film(trained.env_id, options, agents.act, trained.num_seeds, FILMED_EPISODES, trained.num_envs == 1)
+            pictures = zoo.film(bridge, first_seed, FILMED_EPISODES, one_copy)
         return [fromarray(picture) for picture in pictures]
     if not isinstance(env, envs.SpeakerListener | envs.Tag):
         raise UserError(f"--gif does not know how to draw {trained.env_id}. Leave it out, or add it to draw.py.")
@@ -327,10 +380,36 @@ class Robot:
         return int(moves.gather(2, action)[0, 0])
 
 
+class GraphAgent:
+    """One InforMARL agent of a PettingZoo environment. Give each agent its own, and call `reset` before each episode."""
+
+    def __init__(self, world: "zoo_graph.GraphWorld", actor: nn.Module) -> None:
+        self.world = world
+        self.actor = actor
+        self.reset()
+
+    def reset(self) -> None:
+        self.memory: Tensor | None = None
+
+    @torch.no_grad()
+    def __call__(self, observation: Mapping[str, Any]) -> int:
+        """The action, given `own`, `neighbours` and `sensed` as the environment gives them, with any number of slots."""
+        import informarl
+        import zoo_graph
+
+        bridge = self.world.bridge
+        flat = torch.as_tensor(zoo_graph.flatten(observation, bridge.own_size, bridge.node_size))
+        if not flat.isfinite().all():
+            raise ValueError("The observation holds NaN or infinity. Only a slot that is not `sensed` may.")
+        action, self.memory = informarl.act(self.actor, self.world.as_view(flat[None, None]), self.memory, explore=False)
+        return bridge.first_action + int(action)
+
+
 def load_policy(run_dir: str | Path, seed: int = 0) -> Callable[..., Any]:
     """The policy of the run's `seed`-th seed, counted from 0, as a function of one agent's own inputs.
 
-    For InforMARL it is a Robot. For IA-MARL it is `policy(agent, observation)`, where `agent` counts from 0 and the
+    For InforMARL it is a Robot or, in an outside world, a GraphAgent.
+    For IA-MARL it is `policy(agent, observation)`, where `agent` counts from 0 and the
     observation is flat; it returns the action as a list in [-1, 1]. For a Discrete space it returns the index from 0,
     and for a MultiDiscrete one a list of them.
     """
@@ -345,7 +424,12 @@ def load_policy(run_dir: str | Path, seed: int = 0) -> Callable[..., Any]:
                 f"{run_dir} keeps the whole team's first graph, so no robot can run it alone. Train a dynamic GPG."
             )
         args, actors = load_actors(saved, run_dir)
-        return Robot(args, actors[seed])
+        if args.env_id in envs.TASKS:
+            return Robot(args, actors[seed])
+        import informarl
+
+        with runlog.seeded(0):
+            return GraphAgent(cast("zoo_graph.GraphWorld", informarl.example_world(args)), actors[seed])
 
     import ia_marl
 

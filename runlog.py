@@ -442,6 +442,9 @@ def load_checkpoint(run_dir: str | Path) -> dict[str, Any]:
     if not isinstance(saved, dict) or not {"format_version", "script", "args", "state"} <= saved.keys():
         raise UserError(f"{path} is damaged, or is not a checkpoint of this project. Restore it or train again.")
     saved["args"] = migrate(saved["args"], saved["script"], saved["format_version"], path)
+    if saved["format_version"] == 1 and saved["script"] != "ia_marl":  # every episode had the same length
+        steps = saved["state"]["iteration"] * saved["args"]["num_envs"] * envs.EPISODE_LENGTH
+        saved["state"]["steps"] = [steps] * saved["args"]["num_seeds"]
     saved["format_version"] = FORMAT_VERSION
     return saved
 

@@ -1,7 +1,7 @@
 """The world as InforMARL's learner meets it, and what each agent of a navigation task senses.
 
-    View, World       all that the learner knows of a world; implement World to train in another
-    NavigationWorld   envs.Navigation as a World: senses, training reward and scripted yardsticks
+    View, Rollout, World    all that the learner knows of a world; implement World to train in another
+    NavigationWorld         envs.Navigation as a World: senses, training reward and scripted yardsticks
 
     sense             a scene -> each agent's View, by way of
       neighbours        the edges: which entities lie within an agent's radius
@@ -58,37 +58,51 @@ class View(NamedTuple):
         return torch.cat([self.own, *self.nodes], -1)
 
 
+# From what the agents sense and what they remember, to their actions and their new memory. It starts as None.
+Policy = Callable[[View, Tensor | None], tuple[Annotated[Tensor, "B N 1"], Tensor | None]]
+
+
+class Rollout(NamedTuple):
+    """B whole episodes. Shorter ones, and the steps of an agent that is not there, are padded with zeros."""
+
+    view: View  # T + 1 steps: the last is what the agents sense after their last move
+    actions: Annotated[Tensor, "T B N 1"]
+    rewards: Annotated[Tensor, "T B N 1"]  # each agent's own term, as shaped for training
+    acted: Annotated[Tensor, "T+1 B N 1"]  # the agent took step t; nobody does in the last row
+    live: Annotated[Tensor, "T+1 B N 1"]  # it has a future at t: true after a time limit, false after a real ending
+
+    @staticmethod
+    def to_time_limit(view: View, actions: Tensor, rewards: Tensor) -> "Rollout":
+        """Of episodes in which every agent takes every step."""
+        live = torch.ones(len(actions) + 1, *actions.shape[1:], dtype=torch.bool)
+        acted = torch.cat([live[1:], ~live[:1]])
+        return Rollout(view, actions, rewards, acted, live)
+
+
 class World(Protocol):
     """B episodes that run side by side. To train in a world of your own, return one from informarl.make_world.
 
-    The learner plays a batch of episodes like this, and reads every size but those below from a View:
+    The learner calls `draw` and then `play`, and reads every size but those below from a View. NavigationWorld is the
+    model to copy. A PettingZoo environment needs no code: zoo_graph.py makes a World of it.
 
-        world.draw()
-        world.reset()
-        for _ in range(world.episode_length):
-            rewards = world.step(policy(world.observe()))
-        world.observe()  # the critic values the state after the last step
-        world.metrics()
-
-    Draw random numbers from torch alone, and --seed and --resume stay exact. Keep inputs near the range -1 to 1, and
-    return new tensors on each call. A world without distances or senders gives zeros for them, and needs one layer.
+    Draw random numbers from torch alone, and --seed and --resume stay exact. Return new tensors on each call.
+    A world without distances or senders gives zeros for them, and needs one layer.
     """
 
+    names: list[str]  # of the agents
     num_actions: int  # an action is a whole number below this
-    episode_length: int  # the last step is a time limit
-    capturable: bool  # --cuda-graphs may record all but `draw`: shapes are fixed, and nothing waits for the CPU
+    episode_length: int | None  # None if it varies
+    scaled: bool  # its inputs lie near the range -1 to 1; if not, the networks standardise them
+    capturable: bool  # --cuda-graphs may record `play`: shapes are fixed, and nothing waits for the CPU
 
     def draw(self) -> None:
         """Choose how the next B episodes start. A capturable world writes that into the same tensors each time."""
 
-    def reset(self) -> None:
-        """Go to the start that was drawn last."""
-
     def observe(self) -> View:
-        """What each agent senses now. O and F must not depend on the team's size, but N and K may."""
+        """A View of the right shapes. O and F must not depend on the team's size, but N and K may."""
 
-    def step(self, actions: Annotated[Tensor, "B N 1"]) -> Annotated[Tensor, "B N 1"]:
-        """Act on the last View. Returns the reward that each agent trains on, with any shaping."""
+    def play(self, policy: Policy) -> Rollout:
+        """Play the episodes that were drawn last, from their start to their end."""
 
     def returns(self) -> Tensor:
         """The score of each agent and episode so far, without shaping. Its mean is the training curve."""
@@ -110,8 +124,10 @@ class World(Protocol):
 class WorldArgs:
     """The flags of a navigation task, and of what its agents sense."""
 
-    env_id: Literal["target", "coverage", "formation", "line"] = "target"
-    """the task"""
+    env_id: str = "target"
+    """target, coverage, formation, line, or a module whose PettingZoo parallel_env() gives graphs (docs/pettingzoo.md)"""
+    env_kwargs: str = "{}"
+    """options for a module's parallel_env(), as a JSON object"""
     num_agents: int = 3
     """agents in training; play.py tests any other number"""
     num_obstacles: int = 3
@@ -138,7 +154,10 @@ class WorldArgs:
 
 def idle_flags(args: WorldArgs) -> dict[str, str]:
     """The flags above that do nothing beside the others, each with the reason."""
-    idle = {}
+    if args.env_id not in envs.TASKS:
+        of_our_tasks = WorldArgs.__dataclass_fields__.keys() - {"env_id", "env_kwargs", "information"}
+        return dict.fromkeys(sorted(of_our_tasks), f"{args.env_id} takes its options from --env-kwargs")
+    idle = {"env_kwargs": f"--env-id {args.env_id} has no such option"}
     if args.information != "graph":
         idle["max_neighbours"] = "it is for --information graph"
     if args.information != "neighbourhood":
@@ -159,12 +178,16 @@ SMALL_WORLD = 2 * envs.CANDIDATES  # with more entities than this, envs.nearest 
 class NavigationWorld:
     """Target, Coverage, Formation or Line, as a World."""
 
+    scaled = True
+    episode_length: int | None
+
     def __init__(self, args: WorldArgs, batch: int) -> None:
         self.args = args
         self.env = envs.Navigation(
             batch, args.env_id, args.num_agents, args.num_obstacles, args.random_obstacles, args.arena_size
         )
         self.start: envs.Scene | None = None
+        self.names = self.env.names
         self.num_actions = len(envs.MOVES)
         self.episode_length = envs.EPISODE_LENGTH
 
@@ -183,7 +206,26 @@ class NavigationWorld:
         for kept, new in zip(self.start, fresh, strict=True):
             kept.copy_(new)
 
+    def play(self, policy: Policy) -> Rollout:
+        self.reset()
+        memory = None
+        views = []
+        actions = []
+        rewards = []
+        for _ in range(envs.EPISODE_LENGTH):
+            view = self.observe()
+            action, memory = policy(view, memory)
+            reward = self.step(action)
+            views.append(view)
+            actions.append(action)
+            rewards.append(reward)
+        views.append(self.observe())  # the critic values the state after the last step
+
+        fields = [torch.stack(steps, TIME_AXIS) for steps in zip(*views, strict=True)]
+        return Rollout.to_time_limit(View(*fields), torch.stack(actions), torch.stack(rewards))
+
     def reset(self) -> None:
+        """Go to the start that was drawn last."""
         assert self.start is not None, "call draw() first"
         self.env.place(self.start.pos, self.start.landmarks, self.start.obstacles)
 
@@ -192,6 +234,7 @@ class NavigationWorld:
         return view
 
     def step(self, actions: Annotated[Tensor, "B N 1"]) -> Annotated[Tensor, "B N 1"]:
+        """Act on the last View. Returns the reward that each agent trains on."""
         # Each agent numbers the actions in its own frame. `moves` turns them into the simulator's numbers.
         moves = self.moves.gather(2, actions)[..., 0].T  # (N, B)
         _, reward = self.env.step(moves)
@@ -218,7 +261,7 @@ class NavigationWorld:
         scores = {}
         for script in scripts:
             self.reset()
-            for _ in range(self.episode_length):
+            for _ in range(envs.EPISODE_LENGTH):
                 place = self.env.goal
                 if script == "claiming":
                     place, _ = claim(self.env.scene, self.args, self.args.num_agents)
@@ -250,7 +293,7 @@ class NavigationWorld:
             "sensing": torch.cat([moving.flat(), *moving.distance], -1)[:, 0],
             "physics": world.env.scene.pos[0],
             "reward": torch.cat(rewards, 1),
-            "episode length": torch.tensor(float(self.episode_length)),
+            "episode length": torch.tensor(float(envs.EPISODE_LENGTH)),
         }
 
 

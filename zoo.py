@@ -1,6 +1,7 @@
 """PettingZoo in both directions (docs/pettingzoo.md).
 
     Bridge          their ParallelEnv, played as the batches of whole episodes that ia_marl.py learns from
+                    (zoo_graph.py builds on it for informarl.py)
     parallel_env    our six scenarios, as a ParallelEnv for their code
     LoseRecords     our loss of records, around any ParallelEnv
 
@@ -32,6 +33,7 @@ from envs import UserError
 COPIES = 64  # a larger batch is played in waves, since one copy of an environment can take megabytes
 LONGEST_EPISODE = 1000  # for an environment that states no max_cycles
 REACH = 10.0  # how far an action goes towards an infinite bound
+NEIGHBOUR_SIZE = 9  # of an exported graph: relative velocity, position and goal, and a one-hot type
 STEP_PARTS = ["observations", "rewards", "terminations", "truncations", "infos"]
 
 Step = tuple[dict[Any, Any], dict[Any, float], dict[Any, bool], dict[Any, bool], dict[Any, dict[str, Any]]]
@@ -43,9 +45,14 @@ def is_run_folder(folder: Path) -> bool:
 
 def find(env_id: str) -> Callable[..., Any]:
     """The parallel_env() of the module named `env_id`."""
-    hint = "Give speaker_listener, tag, or a module with a PettingZoo parallel_env(), such as mpe2.simple_spread_v4."
+    hint = (
+        f"Give speaker_listener, tag (both for ia_marl.py), {', '.join(envs.TASKS)} (for informarl.py), "
+        "or a module with a PettingZoo parallel_env(), such as mpe2.simple_spread_v4."
+    )
     if env_id in envs.TASKS:
         raise UserError(f"--env-id {env_id} is a task of informarl.py. {hint}")
+    if env_id in ("speaker_listener", "tag"):
+        raise UserError(f"--env-id {env_id} is a scenario of ia_marl.py. {hint}")
     if not all(part.isidentifier() for part in env_id.split(".")):
         raise UserError(f"--env-id '{env_id}' is not the name of a module. {hint}")
     # A stored run names its environment. That name must not lead to code that came with the run.
@@ -289,10 +296,12 @@ class Bridge:
                 f"Wrap it to drop the mask and accept all of {self.action_spaces[i]}."
             )
         try:
-            x = observations[agent]
-            obs[i, :size] = np.asarray(x if type(space) is spaces.Box else spaces.flatten(space, x)).reshape(size)
+            obs[i, :size] = self.flatten(space, observations[agent]).reshape(size)
         except (ValueError, TypeError, LookupError) as error:
             raise UserError(f"{agent} of {self.env_id} got no observation that fits its space, {space}: {error!r}") from error
+
+    def flatten(self, space: Any, observation: Any) -> np.ndarray:
+        return np.asarray(observation if type(space) is spaces.Box else spaces.flatten(space, observation))
 
     def number(self, agent: Any, reward: Any) -> float:
         """A reward as a number. It may come as an array with one in it."""
@@ -403,9 +412,12 @@ class Bridge:
         self.require_finite(rows[-1].obs, "an observation")
         return rows
 
-    def play(self, policy: envs.Policy) -> envs.Episodes:
+    def draw_seeds(self) -> list[int]:
+        return torch.randint(2**31 - 1, (self.batch,)).tolist()
+
+    def play(self, policy: envs.Policy, seeds: list[int] | None = None) -> envs.Episodes:
         """One whole episode for each place in the batch, padded with zeros to the longest. Resets are seeded from torch."""
-        seeds = torch.randint(2**31 - 1, (self.batch,)).tolist()
+        seeds = seeds or self.draw_seeds()
         W = self.side_by_side
         waves = {first: self.wave(policy, seeds[first : first + W], first) for first in range(0, self.batch, W)}
 
@@ -426,13 +438,16 @@ class Bridge:
         return envs.Episodes(*map(torch.as_tensor, whole))
 
 
-def film(
-    env_id: str, kwargs: dict[str, Any], policy: envs.Policy, seeds: int, episodes: int, one_copy: bool
-) -> list[np.ndarray]:
-    """The environment's own pictures of some episodes, as the first of the policy's `seeds` plays them."""
+def filming_options(env_id: str, kwargs: dict[str, Any], one_copy: bool) -> dict[str, Any]:
+    """Ask for pictures, if the environment has that option and another copy of it may be made."""
     parameters = inspect.signature(find(env_id)).parameters.values()
     if not one_copy and any(x.name == "render_mode" or x.kind is x.VAR_KEYWORD for x in parameters):
-        kwargs = kwargs | {"render_mode": "rgb_array"}
+        return kwargs | {"render_mode": "rgb_array"}
+    return kwargs
+
+
+def film(bridge: Bridge, policy: envs.Policy, episodes: int, one_copy: bool) -> list[np.ndarray]:
+    """The environment's own pictures of some episodes. The bridge has a batch of one."""
     frames = []
 
     def take_picture(env: Any) -> None:
@@ -441,25 +456,25 @@ def film(
         except (NotImplementedError, AttributeError):
             picture = np.array(None)
         if picture.ndim != 3 or picture.shape[2] not in (3, 4):
-            raise UserError(f'{env_id} gives no picture from render() with render_mode="rgb_array". Leave out --gif.')
+            raise UserError(f'{bridge.env_id} gives no picture from render() with render_mode="rgb_array". Leave out --gif.')
         if picture.dtype.kind == "f" and picture.max() <= 1:
             picture = 255 * picture
         frames.append(picture.astype(np.uint8))
 
-    bridge = Bridge(env_id, kwargs, batch=1, one_copy=True)
     bridge.watch = take_picture
     if one_copy:  # it was made without the option, and no second one may be made
         env = bridge.pool.copies[0]
         getattr(env, "unwrapped", env).render_mode = "rgb_array"
     for _ in range(episodes):
-        bridge.play(lambda obs: policy(obs.repeat(1, 1, seeds)))
+        bridge.play(policy)
     return frames
 
 
 class Scenario(ParallelEnv):
     """One world of envs.py, on the CPU. Make it with parallel_env()."""
 
-    def __init__(self, env_id: str, world: Any, render_mode: str | None) -> None:
+    def __init__(self, env_id: str, world: Any, render_mode: str | None, graph: dict[str, Any] | None = None) -> None:
+        """`graph` holds the radius and the number of slots, if agents are to observe their neighbours."""
         self.metadata = {"name": env_id, "render_modes": ["rgb_array"], "render_fps": 10, "is_parallelizable": True}
         self.world, self.render_mode, self.max_cycles = world, render_mode, envs.EPISODE_LENGTH
         self.possible_agents, self.np_random = list(world.names), np.random.default_rng()
@@ -469,7 +484,15 @@ class Scenario(ParallelEnv):
         N = len(world.names)
         self.sizes = [8 if env_id == "line" else 6] * N if self.navigation else world.obs_sizes
         self.state_space = spaces.Box(-np.inf, np.inf, (sum(self.sizes),))
-        self.observation_spaces = {a: spaces.Box(-np.inf, np.inf, (self.sizes[i],)) for i, a in enumerate(world.names)}
+        self.observation_spaces: dict[str, Any] = {
+            agent: spaces.Box(-np.inf, np.inf, (self.sizes[i],)) for i, agent in enumerate(world.names)
+        }
+        self.graph = graph
+        if graph is not None:
+            for agent, own in self.observation_spaces.items():
+                neighbours = spaces.Box(-np.inf, np.inf, (graph["max_neighbours"], NEIGHBOUR_SIZE))
+                sensed = spaces.MultiBinary(graph["max_neighbours"])
+                self.observation_spaces[agent] = spaces.Dict(own=own, neighbours=neighbours, sensed=sensed)
         self.action_spaces = {
             agent: spaces.Discrete(len(envs.MOVES)) if self.navigation else spaces.Box(-1, 1, (world.action_sizes[i],))
             for i, agent in enumerate(world.names)
@@ -486,10 +509,24 @@ class Scenario(ParallelEnv):
     def action_space(self, agent: str) -> Any:
         return self.action_spaces[agent]
 
-    def observe(self, seen: Any) -> dict[str, np.ndarray]:
+    def observe(self, seen: Any) -> dict[str, Any]:
         rows = (envs.local_observation(seen, self.world.task) if self.navigation else seen)[..., 0].numpy()
         self.obs = {agent: rows[i, : self.sizes[i]].astype(np.float32) for i, agent in enumerate(self.possible_agents)}
-        return {agent: x.copy() for agent, x in self.obs.items()}
+        if self.graph is None:
+            return {agent: x.copy() for agent, x in self.obs.items()}
+        import sensing
+
+        view, _ = sensing.sense(seen, sensing.WorldArgs(self.world.task, features="paper", **self.graph))
+        shape = len(self.obs), self.graph["max_neighbours"]
+        neighbours = np.zeros((*shape, NEIGHBOUR_SIZE), np.float32)
+        sensed = np.zeros(shape, np.int8)
+        K = len(view.nodes)  # there may be fewer entities than slots
+        neighbours[:, :K] = view.nodes[:, 0].transpose(0, 1).numpy()
+        sensed[:, :K] = view.sensed[:, 0, :, 0].T.numpy()
+        return {
+            agent: {"own": own.copy(), "neighbours": neighbours[i], "sensed": sensed[i]}
+            for i, (agent, own) in enumerate(self.obs.items())
+        }
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
         """In navigation, `options` may place the "agents", "goals" or "obstacles", each as a list of (x, y)."""
@@ -545,23 +582,39 @@ class Scenario(ParallelEnv):
         return np.array(draw.frame(self.world))
 
 
-def parallel_env(env_id: str, render_mode: str | None = None, **options: Any) -> Scenario:
+def parallel_env(env_id: str, render_mode: str | None = None, observation: str = "own", **options: Any) -> Scenario:
     """speaker_listener, tag, target, coverage, formation or line. Options are named like the flags: num_agents=7."""
     worlds = {"speaker_listener": envs.SpeakerListener, "tag": envs.Tag} | dict.fromkeys(envs.TASKS, envs.Navigation)
     if env_id not in worlds:
         raise ValueError(f"There is no scenario '{env_id}'. Choose from {', '.join(worlds)}.")
     known = [name for name in inspect.signature(worlds[env_id]).parameters if name not in ("batch", "task")]
+    if observation == "graph" and env_id in envs.TASKS:
+        known += ["radius", "max_neighbours"]
+    elif observation != "own":
+        raise ValueError(f'observation is "own" or, in {", ".join(envs.TASKS)}, "graph". It cannot be {observation!r} here.')
     for name, value in options.items():
         if name not in known:
-            raise ValueError(f"{env_id} has no option {name}. It takes {', '.join(known)} and render_mode.")
+            raise ValueError(f"{env_id} has no option {name}. It takes {', '.join(known)}, observation and render_mode.")
         least = int(name != "num_obstacles")
-        if name.startswith("num_") and not (isinstance(value, int | np.integer) and value >= least):
+        if name.startswith(("num_", "max_")) and not (isinstance(value, int | np.integer) and value >= least):
             raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
     if render_mode not in (None, "rgb_array"):
         raise ValueError(f'render_mode is "rgb_array" or None, not {render_mode!r}. Show the frames as you like.')
     task: dict[str, Any] = {"task": env_id} if env_id in envs.TASKS else {}
+    radius = options.pop("radius", 1.0)
+    slots = options.pop("max_neighbours", None)
+    if not (isinstance(radius, int | float) and radius >= 0) or (slots or 0) >= envs.CANDIDATES:
+        raise ValueError(f"radius must be 0 or more, and max_neighbours at most {envs.CANDIDATES - 1}.")
     with torch.device("cpu"):
-        return Scenario(env_id, worlds[env_id](1, **task, **options), render_mode)
+        world = worlds[env_id](1, **task, **options)
+    if observation == "own":
+        return Scenario(env_id, world, render_mode)
+    import sensing
+
+    landmarks = sensing.count_landmarks(sensing.WorldArgs(env_id, num_agents=len(world.names)))
+    others = len(world.names) - 1 + options.get("num_obstacles", sensing.WorldArgs.num_obstacles) + landmarks
+    graph = {"radius": radius, "max_neighbours": slots or min(others, envs.CANDIDATES - 1)}
+    return Scenario(env_id, world, render_mode, graph)
 
 
 class LoseRecords(wrappers.BaseParallelWrapper):

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
+import envs
 import runlog
 from runlog import UserError
 
@@ -52,8 +53,11 @@ def world_of(settings: dict[str, Any]) -> str:
             world += " self-play"
         elif opponents != [f"{world}_fixedpredators", f"{world}_fixedprey"]:
             world += " against " + " and ".join(opponents)
+    elif settings["env_id"] in envs.TASKS:
+        world = f"{settings['env_id']}{settings['num_agents']}"
     else:
-        world = settings["env_id"] + str(settings.get("num_agents", ""))
+        options = settings["env_kwargs"]
+        return settings["env_id"] if options == "{}" else f"{settings['env_id']} {options}"
 
     obstacles = settings.get("num_obstacles", 3)
     arena_size = settings.get("arena_size", 1)
@@ -61,9 +65,6 @@ def world_of(settings: dict[str, Any]) -> str:
         world += f" with up to {obstacles} obstacles, size {arena_size:g}"
     elif obstacles != 3 or arena_size != 1:
         world += f" with {obstacles} obstacles, size {arena_size:g}"
-
-    if settings.get("env_kwargs", "{}") != "{}":
-        world += " " + settings["env_kwargs"]
     return world
 
 

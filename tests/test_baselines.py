@@ -315,12 +315,12 @@ def test_nothing_lost_reaches_a_mixer(algo, flags):
     def weights(tamper_with):
         torch.manual_seed(0)
         learner = learner_of(algo, p_missing=0.2, **flags)
-        view, actions, rewards = rollout(learner)
+        view, actions, rewards, *_ = rollout(learner)
         arrived = learner.link.arrivals((torch.arange(26) < 25)[:, None].expand(4, -1, 3))
         learner.link.arrivals = lambda acted: arrived
         here = (arrived == (tamper_with == "arrived")).transpose(0, 1)[..., None] & (tamper_with != "nothing")
         view = view._replace(own=view.own + here, nodes=view.nodes + here)
-        learner.learn(learner.receive(informarl.Rollout(view, (actions + here[:25]) % 5, rewards + here[:25])))
+        learner.learn(learner.receive(informarl.Rollout.to_time_limit(view, (actions + here[:25]) % 5, rewards + here[:25])))
         return torch.cat([x.flatten().double() for name, x in learner.state_dict().items() if name != "stats"])
 
     assert torch.equal(weights("nothing"), weights("lost")) and not torch.equal(weights("nothing"), weights("arrived"))
@@ -405,7 +405,7 @@ def test_each_method_learns_which_action_pays_in_which_state(algo):
         view.own[..., 0] = 3 * torch.randn_like(view.own[..., 0]).sign()
         logits, paid = learner.actor(view)[0][:-1], 3 + (view.own[:-1, ..., :1] > 0)
         actions = torch.distributions.Categorical(logits=logits).sample()[..., None]
-        learner.learn(learner.receive(informarl.Rollout(view, actions, (actions == paid).float())))
+        learner.learn(learner.receive(informarl.Rollout.to_time_limit(view, actions, (actions == paid).float())))
         if (logits.argmax(3, keepdim=True) == paid).float().mean() > 0.95:
             return
     pytest.fail("it never learnt")

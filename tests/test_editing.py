@@ -75,7 +75,7 @@ def test_an_informarl_folder_of_format_1_scores_as_it_did_and_resumes(monkeypatc
 def test_every_flag_that_format_1_lacks_is_migrated(name, schema):
     """A new flag fails here until runlog.migrate gives it a value, or it is listed as one whose default changes nothing."""
     flags = {field.name for field in dataclasses.fields(schema)}
-    assert flags - runlog.load_checkpoint(FORMAT1 / name)["args"].keys() == {"loss_trace", "loss_pattern"}
+    assert flags - runlog.load_checkpoint(FORMAT1 / name)["args"].keys() <= {"loss_trace", "loss_pattern", "env_kwargs"}
 
 
 @pytest.mark.parametrize("script", ["ia_marl", "informarl"])

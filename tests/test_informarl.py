@@ -383,7 +383,7 @@ def test_nothing_lost_reaches_the_learner(recipe, imputer, rule, part):
         torch.manual_seed(1)
         learner = informarl.Learner(args)
         learner.link.arrivals = lambda _: arrived
-        sent = informarl.Rollout(view, (true.actions + action[:25]) % 5, true.rewards + 9 * reward[:25])
+        sent = informarl.Rollout.to_time_limit(view, (true.actions + action[:25]) % 5, true.rewards + 9 * reward[:25])
         learner.learn(learner.receive(sent))
         return torch.cat([x.flatten().double() for name, x in learner.state_dict().items() if name != "stats"]).nan_to_num()
 
@@ -547,7 +547,7 @@ def test_play_scores_crosses_draws_and_loads_ia_marl(tmp_path, monkeypatch):
     crossed = play.score(
         play.Args(str(ours), against=(str(theirs),), episodes=20, seed=2_000_001, gif=str(tmp_path / "tag.gif"))
     )
-    assert crossed == summary["eval"] != play.score(play.Args(str(ours), episodes=20, seed=2_000_001))
+    assert crossed == summary["eval"] != play.score(play.Args(str(ours), against=(str(ours),), episodes=20, seed=2_000_001))
     assert Image.open(tmp_path / "tag.gif").n_frames > 10
     with pytest.raises(runlog.UserError, match="each of its 4 agents"):
         played(ours, num_agents=7)
@@ -739,26 +739,24 @@ def test_a_world_of_another_kind_needs_nothing_but_the_protocol(tmp_path, monkey
     class Signpost:
         """Each agent's one neighbour shows which of two actions pays."""
 
-        num_actions, episode_length, capturable = 2, 2, False
+        num_actions, episode_length, scaled, capturable = 2, 1, True, False
 
         def __init__(self, args, batch):
-            self.shape = batch, args.num_agents, 1
+            self.shape, self.names = (batch, args.num_agents, 1), list(range(args.num_agents))
 
         def draw(self):
             self.paid = torch.randint(2, self.shape)
-
-        def reset(self):
-            self.total = torch.zeros(self.shape)
 
         def observe(self):
             zero = torch.zeros(1, *self.shape)
             nodes = torch.cat([2.0 * self.paid[None] - 1, zero, zero + 1, zero], -1)
             return sensing.View(zero[0], nodes, zero, zero == 0, zero.long())
 
-        def step(self, actions):
-            reward = (actions == self.paid).float()
-            self.total += reward
-            return reward
+        def play(self, policy):
+            actions, _ = policy(self.observe(), None)
+            self.total = 2.0 * (actions == self.paid)
+            view = self.observe().map(lambda field: torch.stack([field, field], sensing.TIME_AXIS))
+            return sensing.Rollout.to_time_limit(view, actions[None], self.total[None])
 
         def returns(self):
             return self.total
@@ -773,7 +771,7 @@ def test_a_world_of_another_kind_needs_nothing_but_the_protocol(tmp_path, monkey
             return {}
 
     monkeypatch.setattr(informarl, "make_world", Signpost)
-    summary = train(tmp_path, num_envs=32, total_timesteps=1000, eval_every=1000, p_missing=0.2, imputer="mean")
+    summary = train(tmp_path, num_envs=32, total_timesteps=600, eval_every=1000, p_missing=0.2, imputer="mean")
     assert summary["eval"]["return"] == [2] and played(tmp_path, num_agents=7, episodes=9) == {"return": 2}
 
 

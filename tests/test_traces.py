@@ -28,7 +28,8 @@ def text(rows=ROWS, header="step,agent,arrived", row="{0},{1},{2}"):
 
 def link(content, agents=3, **flags):
     Path("t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return envs.Link.from_flags(envs.LossArgs(loss_trace="t.csv", **flags), agents)
+    names = [f"agent_{k}" for k in range(agents)] if isinstance(agents, int) else agents
+    return envs.Link.from_flags(envs.LossArgs(loss_trace="t.csv", **flags), names)
 
 
 def test_a_trace_reads_the_same_however_it_was_saved():

@@ -551,7 +551,7 @@ def test_a_picture_puts_each_body_where_it_is():
 def test_the_examples_in_the_docs_run_as_written():
     page = (Path(__file__).parents[1] / "docs" / "pettingzoo.md").read_text()
     examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert len(examples) == 2
+    assert len(examples) == 3
     for example in examples:
         exec(example, {})
 
