@@ -20,6 +20,7 @@ from torch import Tensor, nn
 import envs
 import informarl
 import runlog
+import sensing
 from informarl import Received
 from sensing import View, World
 
@@ -27,9 +28,10 @@ from sensing import View, World
 # Flags. Each method has InforMARL's, with defaults of its own, and without those that it has no use for.
 
 # --recipe sets the problem that a baseline is given. How it learns stays its own affair.
-FROM_RECIPE = "recipe features reward collision_weight centring time_limit_ends gamma total_timesteps max_neighbours".split()
+FROM_RECIPE = "recipe features reward time_limit_ends gamma total_timesteps max_neighbours".split()
+FROM_RECIPE += ["collision_weight", "progress_weight", "centring"]
 NEVER_USED = ["env_kwargs", "information", "neighbourhood_size", "num_layers", "num_heads", "graph_width", "cuda_graphs"]
-RANGE_FLAGS = ["radius", "max_neighbours"]
+RANGE_FLAGS = ["radius", "max_neighbours", "max_places"]
 PPO_FLAGS = ["update_epochs", "num_minibatches", "gae_lambda", "clip_coef", "clip_vloss"]
 LOSS_FLAGS = [field.name for field in dataclasses.fields(envs.LossArgs)] + ["imputer", "gain_hiding"]
 
@@ -113,8 +115,9 @@ def peek_method(methods: dict[str, Method]) -> tuple[str, str]:
 
 
 def input_width(args: informarl.Args, example: View) -> int:
-    """Of an agent's input when it senses --max-neighbours entities."""
-    return example.own.shape[-1] + args.max_neighbours * example.nodes.shape[-1]
+    """Of an agent's input when it senses as many entities and places as it may."""
+    slots = args.max_neighbours + (args.max_places if sensing.chooses_place(args) else 0)
+    return example.own.shape[-1] + slots * example.nodes.shape[-1]
 
 
 def padded(view: View, width: int) -> Annotated[Tensor, "T E N width"]:

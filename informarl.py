@@ -124,6 +124,7 @@ class PaperArgs(Args):
     features: Literal["tuned", "paper"] = "paper"
     reward: Literal["own", "team"] = "team"
     collision_weight: float = 5.0
+    progress_weight: float = 0.0
     centring: float = 0.0
     gain_hiding: float = 0.0
     time_limit_ends: bool = True
@@ -946,10 +947,13 @@ def check(args: Args) -> None:
         "learning_rate clip_coef max_grad_norm",
     ):
         runlog.require(args, names, "above 0", lambda x: x > 0)
-    runlog.require(args, "seed num_obstacles collision_weight centring ent_coef", "0 or more", lambda x: x >= 0)
+    runlog.require(
+        args, "seed num_obstacles collision_weight progress_weight centring ent_coef", "0 or more", lambda x: x >= 0
+    )
     runlog.require(args, "gamma gae_lambda", "between 0 and 1", lambda x: 0 <= x <= 1)
     runlog.require(args, "gain_hiding", "0 or more, and below 1", lambda x: 0 <= x < 1)
     runlog.require(args, "max_neighbours neighbourhood_size", "from 1 to 31", lambda x: 0 < x < envs.CANDIDATES)
+    runlog.require(args, "max_places", f"from 1 to {sensing.TEAM_REACH}", lambda x: 0 < x <= sensing.TEAM_REACH)
     runlog.require(args, "num_minibatches", f"at most --num-envs, {args.num_envs}", lambda x: x <= args.num_envs)
     if args.lossy and args.imputer == "none" and args.update_rule == "all":
         raise runlog.UserError("--update-rule all learns from lost steps too, so it needs an --imputer to fill them.")

@@ -151,7 +151,7 @@ def score_navigation(args: Args, saved: dict[str, Any]) -> tuple[Scores, list["I
         # The largest tensor holds the offsets that each body looks at. Where goals have no owner, an agent looks at
         # the offset from each teammate that it senses to every place.
         bodies = max(tested.num_agents + tested.num_obstacles, informarl.AGENTS_AT_ONCE)
-        offsets = envs.CANDIDATES if tested.env_id == "target" else sensing.CLAIM_REACH * tested.num_agents
+        offsets = envs.CANDIDATES if tested.env_id == "target" else sensing.TEAM_REACH * tested.num_agents
         runlog.require_memory(4 * bodies * offsets * 2, "Lower --num-agents or --num-obstacles.")
         rows = [informarl.evaluate(actor, tested, args.episodes, args.seed) for actor in actors]
         film = film_navigation if tested.env_id in envs.TASKS else film_graph_world

@@ -380,6 +380,9 @@ def migrate(settings: dict[str, Any], script: str, version: int, source: Path) -
         raise UserError(f"{source} has format {version}; this code reads up to {FORMAT_VERSION}. Update the code.")
     if version == 1:
         settings = {"gain_hiding": 0.0} | settings
+    if version == 1 and script != "ia_marl":
+        by_rule = settings["env_id"] != "target" and settings["features"] == "tuned"
+        settings = {"assignment": "rule" if by_rule else "learnt"} | settings
     if version == 1 and script == "ia_marl":
         added = {
             "recipe": "paper",  # it had the paper's batch, schedule and equations

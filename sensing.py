@@ -7,7 +7,8 @@
       neighbours        the edges: which entities lie within an agent's radius
       paper_features    the paper's local observation and node features
       tuned_features    the same readings as seen from the agent's goal direction, and magnified at close range
-      claim             tuned, where goals have no owner: the place that an agent picks from what it senses
+      place_features    tuned, where goals have no owner: the places become nodes, and the network chooses among them
+      claim             the control for that: a fixed rule picks each agent's place
 
 Nothing is learnt here, and nothing outside an agent's radius reaches it, but for its own goal or the task's landmarks.
 Shapes: B worlds, N agents, K neighbours, V entities, O own features, F features of a neighbour.
@@ -31,7 +32,7 @@ EPISODE_AXIS = -3
 
 
 class View(NamedTuple):
-    """The graph at one step. Edge k of agent i comes from its k-th nearest entity. A rollout adds a time axis before B."""
+    """The graph at one step. Each agent has K slots for edges, nearest first. A rollout adds a time axis before B."""
 
     own: Annotated[Tensor, "B N O"]  # the local observation
     nodes: Annotated[Tensor, "K B N F"]  # the neighbour as the agent sees it, ending with its type
@@ -146,6 +147,12 @@ class WorldArgs:
     """an agent attends to at most this many of the entities within its radius, nearest first"""
     features: Literal["tuned", "paper"] = "tuned"
     """how readings become inputs (sensing.py)"""
+    assignment: Literal["learnt", "rule"] = "learnt"
+    """where goals have no owner, who picks an agent's place: its network or, as a control, the fixed rule sensing.claim"""
+    max_places: int = 7
+    """with a learnt assignment, an agent also attends to this many places, nearest first"""
+    progress_weight: float = 75.0
+    """with a learnt assignment, a further reward in training for each unit of distance gained on the matched place"""
     collision_weight: float = 10.0
     """the cost of a collision in training; it is scored at 5"""
     centring: float = 5.0
@@ -166,6 +173,12 @@ def idle_flags(args: WorldArgs) -> dict[str, str]:
         idle["radius"] = f"--information {args.information} has no radius"
     if args.env_id != "formation":
         idle["centring"] = "it is for --env-id formation"
+    if args.env_id == "target" or args.features == "paper":
+        idle["assignment"] = "it is for the tuned features, where goals have no owner"
+    if not chooses_place(args):
+        idle |= dict.fromkeys(["max_places", "progress_weight"], "the network chooses no place")
+    elif args.information in ("global", "local"):
+        idle["max_places"] = f"--information {args.information} reads every place or none"
     if args.num_obstacles == 0:
         idle["random_obstacles"] = "there are no obstacles"
     return idle
@@ -237,10 +250,16 @@ class NavigationWorld:
         """Act on the last View. Returns the reward that each agent trains on."""
         # Each agent numbers the actions in its own frame. `moves` turns them into the simulator's numbers.
         moves = self.moves.gather(2, actions)[..., 0].T  # (N, B)
-        _, reward = self.env.step(moves)
+        place, distance_before = self.env.goal, self.env.to_go
+        scene, reward = self.env.step(moves)
 
         extra_cost = self.args.collision_weight - SCORED_COLLISION_COST
         reward = reward - extra_cost * self.env.touches
+        if chooses_place(self.args):
+            # By the official reward, it pays an agent to push a teammate off the nearest place, though the team gains
+            # nothing. So we pay for progress towards the place that it was matched with before this step.
+            progress = distance_before - envs.length(place - scene.pos)
+            reward = reward + self.args.progress_weight * progress
         if self.args.env_id == "formation":  # its places sway, so an agent on the rim of one soon slips off
             centred = (1 - self.env.to_go / envs.ON_GOAL).relu()  # 1 at a place's centre, 0 from its rim outwards
             reward = reward + self.args.centring * centred
@@ -313,6 +332,11 @@ def count_landmarks(args: WorldArgs) -> int:
 def senses_goals(args: WorldArgs) -> bool:
     """Goals cannot be hit, so the tuned features spend no edge on them. The slides' neighbourhood input has none either."""
     return args.features == "paper" and args.information != "neighbourhood"
+
+
+def chooses_place(args: WorldArgs) -> bool:
+    """Whether places are nodes of the graph, for the network to choose among. The paper's features have goals anyway."""
+    return args.env_id != "target" and args.features == "tuned" and args.assignment == "learnt"
 
 
 class Edges(NamedTuple):
@@ -430,39 +454,33 @@ def direction(to_goal: Annotated[Tensor, "N K 2 B"]) -> Annotated[Tensor, "N K 2
     return to_goal / (0.3 + envs.length(to_goal).unsqueeze(2))
 
 
-def tuned_features(scene: envs.Scene, args: WorldArgs, edges: Edges, team_size: int) -> Features:
-    """The paper's readings in each agent's own Frame, with near_field in place of raw offsets, and no position."""
-    # 1. Where does each agent want to go? Only in Target does it know where its neighbours want to go, too.
-    searching = None
-    if args.env_id == "target":
-        to_goal = scene.landmarks[: len(scene.pos)] - scene.pos  # (N, 2, B)
-        their_goal = of_agents(to_goal, edges)
-    else:
-        place, searching = claim(scene, args, team_size)
-        to_goal = place - scene.pos
-        their_goal = torch.zeros_like(edges.offset)
+def tuned_features(
+    scene: envs.Scene, edges: Edges, to_goal: Annotated[Tensor, "N 2 B"], pointers: Annotated[Tensor, "N K 2 B"]
+) -> Features:
+    """The paper's readings in each agent's own Frame, with near_field in place of raw offsets, and no position.
 
-    # 2. Turn every vector into the agent's frame.
+    `pointers` has one more vector for each neighbour, of which the direction matters: in Target, the way to its goal.
+    """
+    # 1. Turn every vector into the agent's frame.
     frame = Frame(to_goal)
     goal, velocity = frame(torch.stack([to_goal, scene.vel], 1)).split(1, 1)  # (N, 1, 2, B) each
     offset = frame(edges.offset)  # (N, K, 2, B), as are the next two
     closing = frame(of_agents(scene.vel, edges)) - velocity
-    their_heading = direction(frame(their_goal))
+    pointing = direction(frame(pointers))
     heading = direction(goal)
 
-    # 3. The agent's own features. Seen from the agent, its goal moves at -velocity.
+    # 2. The agent's own features. Seen from the agent, its goal moves at -velocity.
     own = torch.cat([velocity, heading, *near_field(goal, -velocity, LOOKS_AT_GOAL)], 2)[:, 0]
-    if searching is not None:
-        own = torch.cat([own, searching[:, None]], 1)
 
-    # 4. Each neighbour's. They repeat the agent's own motion, which decides whether this neighbour is in its way.
-    nodes = [closing, their_heading, *near_field(offset, closing, LOOKS_AT_NEIGHBOUR)]
+    # 3. Each neighbour's. They repeat the agent's own motion, which decides whether this neighbour is in its way.
+    nodes = [closing, pointing, *near_field(offset, closing, LOOKS_AT_NEIGHBOUR)]
     nodes += [velocity.expand_as(offset), heading.expand_as(offset)]
     return Features(own, nodes, frame.moves())
 
 
-CLAIM_REACH = 16  # an agent weighs at most this many agents, and as many goals, when it picks a place
-UNKNOWN_COST = 1e4  # of a place that the agent does not know: more than that of any that it does
+# Where goals have no owner: Coverage, Formation and Line.
+
+TEAM_REACH = 16  # an agent weighs at most this many agents, and as many goals, when it looks for a place
 
 
 def polygon_turn(offsets: Annotated[Tensor, "N A 2 B"], present: Tensor, corners: int) -> Annotated[Tensor, "N 1 B"]:
@@ -483,17 +501,22 @@ def polygon_turn(offsets: Annotated[Tensor, "N A 2 B"], present: Tensor, corners
     return turn.clamp(0, 0.36)  # radians; like the other constants of the claim, it was chosen by trial
 
 
-def claim(scene: envs.Scene, args: WorldArgs, team_size: int) -> tuple[Annotated[Tensor, "N 2 B"], Annotated[Tensor, "N B"]]:
-    """Each agent shares out the P places that it knows among the A agents that it senses, and heads for its own share.
+class Knowledge(NamedTuple):
+    """What each agent knows of A agents, the first of which is itself, and of P places."""
 
-    This is not the assignment behind the reward: agents sense different things, so two may claim one place. In
-    Coverage an agent may find every goal that it senses taken. It is then `searching`, and circles the arena's centre.
-    Returns where each agent heads, and whether it is searching.
-    """
+    pos: Annotated[Tensor, "N A 2 B"]
+    vel: Annotated[Tensor, "N A 2 B"]
+    present: Annotated[Tensor, "N A B"]  # False for a teammate out of range, whose row repeats the agent's own
+    places: Annotated[Tensor, "N P 2 B"]
+    known: Annotated[Tensor, "N P B"]  # False for a goal out of range
+    radius: float
+
+
+def knowledge(scene: envs.Scene, args: WorldArgs, team_size: int) -> Knowledge:
     pos = scene.pos
     N, _, B = pos.shape
     radius = args.radius
-    count = min(team_size, CLAIM_REACH)
+    count = min(team_size, TEAM_REACH)
     if args.information == "global":
         radius = math.inf
         count = team_size
@@ -505,10 +528,9 @@ def claim(scene: envs.Scene, args: WorldArgs, team_size: int) -> tuple[Annotated
     in_range = distance < radius
     itself = torch.arange(N)[:, None, None].expand(N, 1, B)
     members = torch.cat([itself, others.where(in_range, itself)], 1)  # (N, A, B)
-    present = F.pad(in_range, (0, 0, 1, 0), value=True)  # (N, A, B)
-    team = envs.pick(pos, members)  # (N, A, 2, B)
+    present = F.pad(in_range, (0, 0, 1, 0), value=True)
 
-    # 2. The places as it knows them: (N, P, 2, B).
+    # 2. The places as it knows them.
     if args.env_id == "coverage":
         goals, distance = envs.nearest(pos, scene.landmarks, count)
         places = envs.pick(scene.landmarks, goals)
@@ -521,8 +543,92 @@ def claim(scene: envs.Scene, args: WorldArgs, team_size: int) -> tuple[Annotated
             turn = polygon_turn(soon - scene.landmarks[0], present, team_size)
         places = envs.slots(args.env_id, scene.landmarks, team_size, args.arena_size, turn).expand(N, -1, -1, -1)
         known = torch.ones_like(places[:, :, 0], dtype=torch.bool)
+    return Knowledge(envs.pick(pos, members), envs.pick(scene.vel, members), present, places, known, radius)
 
-    # 3. The cost of each pairing. Squared distances favour paths that do not cross. An unsensed agent, or an unknown
+
+COASTING = 0.15  # agents are judged by where they will be after coasting this long, which tells where they are going
+AT_A_PLACE = 0.12  # a teammate this near to a place is probably staying there
+FAR = 1e4  # the distance to what an agent does not know of
+
+
+def competition(knows: Knowledge) -> tuple[Annotated[Tensor, "N P B"], Annotated[Tensor, "N P 5 B"]]:
+    """How far each agent is from each place, and five readings of how contested that place is.
+
+    They are distances to nearest teammates. They give no place to anyone: what follows from them is for the network to learn.
+    """
+    soon = knows.pos + COASTING * knows.vel
+    apart = envs.length(knows.places[:, None] - soon[:, :, None])  # (N, A, P, B)
+    apart = apart.where(knows.known[:, None] & knows.present[:, :, None], FAR)
+    mine = apart[:, 0]
+    theirs = F.pad(apart[:, 1:], (0, 0, 0, 0, 0, 1), value=FAR)  # one more row, so that an agent alone has a minimum too
+
+    # Two kinds of teammate may want a place: those with no nearer one, and those that are not at any yet.
+    their_nearest = theirs.amin(2, keepdim=True)
+    drawn = theirs.where(theirs == their_nearest, FAR).amin(1)  # (N, P, B): the distance of the closest of each kind
+    adrift = theirs.where(their_nearest > AT_A_PLACE, FAR).amin(1)
+
+    readings = [
+        1 / (1 + (drawn / 0.1).square()),  # near 1 if a teammate stands on the place
+        ((drawn - mine) / 0.15).tanh(),  # this agent's lead over each kind: 1 if it is well ahead, and -1 if well behind
+        ((adrift - mine) / 0.3).tanh(),
+        (mine < knows.radius).float(),  # of a place further off, it cannot tell whether it is taken
+        mine.clamp(max=2),
+    ]
+    return mine, torch.stack(readings, 2)
+
+
+def place_features(scene: envs.Scene, args: WorldArgs, edges: Edges, team_size: int) -> tuple[Features, Edges]:
+    """tuned_features, with one more edge from each of the nearest places. The frame points at the very nearest."""
+    N, K, _ = edges.entity.shape
+    knows = knowledge(scene, args, team_size)
+    distance, readings = competition(knows)
+
+    # 1. Sort the places, nearest first.
+    count = {"global": team_size, "local": 0}.get(args.information, args.max_places)
+    _, order = distance.topk(min(max(count, 1), distance.shape[1]), 1, largest=False)  # (N, P, B)
+    to_place = (knows.places - scene.pos[:, None]).take_along_dim(order[:, :, None], 1)
+    readings = readings.take_along_dim(order[:, :, None], 1)
+    known = knows.known.gather(1, order)
+    to_nearest, of_nearest = to_place[:, 0], readings[:, :1]
+
+    # 2. They become edges, after those from agents and obstacles. Padding adds empty slots or, if negative, cuts slots off.
+    if args.information != "neighbourhood":  # whose input has a fixed width, however few places there are
+        count = min(count, order.shape[1])
+    more = count - order.shape[1]
+    to_place = F.pad(to_place, (0, 0, 0, 0, 0, more))
+    known = F.pad(known, (0, 0, 0, more))
+    a_goal = torch.full(known.shape, N + len(scene.obstacles))
+    places = Edges(a_goal, to_place, envs.length(to_place), known)
+    edges = Edges(*(torch.cat(pair, 1) for pair in zip(edges, places, strict=True)))
+    readings = F.pad(readings, (0, 0, 0, 0, K, more))  # (N, K + P, 5, B): agents and obstacles get zeros
+
+    # 3. The features. Every node repeats how the nearest place stands, since that decides whether another is of interest.
+    the_way = edges.offset - COASTING * scene.vel[:, None]
+    own, nodes, moves = tuned_features(scene, edges, to_nearest, pointers=the_way)
+    nodes += [readings, of_nearest[:, :, :2].expand(-1, K + count, -1, -1)]
+
+    # An agent that sees no free place must search, so it needs to know where the middle is: the arena's or the figure's.
+    from_middle = scene.pos if args.env_id == "coverage" else scene.pos - scene.landmarks.mean(0)
+    from_middle = Frame(to_nearest)(from_middle[:, None] / args.arena_size)
+    own = torch.cat([own, of_nearest[:, 0], from_middle[:, 0]], 1)
+    return Features(own, nodes, moves), edges
+
+
+UNKNOWN_COST = 1e4  # of a place that the agent does not know: more than that of any that it does
+
+
+def claim(scene: envs.Scene, args: WorldArgs, team_size: int) -> tuple[Annotated[Tensor, "N 2 B"], Annotated[Tensor, "N B"]]:
+    """Each agent shares out the P places that it knows among the A agents that it senses, and heads for its own share.
+
+    This is not the assignment behind the reward: agents sense different things, so two may claim one place. In
+    Coverage an agent may find every goal that it senses taken. It is then `searching`, and circles the arena's centre.
+    Returns where each agent heads, and whether it is searching.
+    """
+    pos = scene.pos
+    N, _, B = pos.shape
+    team, _, present, places, known, _ = knowledge(scene, args, team_size)
+
+    # 1. The cost of each pairing. Squared distances favour paths that do not cross. An unsensed agent, or an unknown
     # place, costs the same in every pairing, so it cannot sway the result.
     cost = envs.length(places[:, None] - team[:, :, None]).square()  # (N, A, P, B)
     cost = cost.where(known[:, None], UNKNOWN_COST) * present[:, :, None]
@@ -531,14 +637,14 @@ def claim(scene: envs.Scene, args: WorldArgs, team_size: int) -> tuple[Annotated
         cost = F.pad(cost, (0, 0, 0, A - P), value=UNKNOWN_COST)
         known = F.pad(known, (0, 0, 0, A - P))
 
-    # 4. Each agent solves its own assignment problem, in which it is row 0.
+    # 2. Each agent solves its own assignment problem, in which it is row 0.
     shares = envs.match(cost.movedim(3, 1).flatten(0, 1))  # (N * B, A)
     choice = shares[:, 0].view(N, 1, B)
     searching = ~known.gather(1, choice)  # (N, 1, B)
     choice = choice.clamp(max=P - 1)[:, :, None].expand(-1, -1, 2, -1)
     place = places.gather(1, choice)[:, 0]  # (N, 2, B)
 
-    # 5. An agent that searches heads for a point a third of a turn further round the centre.
+    # 3. An agent that searches heads for a point a third of a turn further round the centre.
     # That point is on a circle of 0.45 of the arena, from which most goals come into range as it goes round.
     x, y = pos.unbind(1)
     ahead = torch.stack([-y, x], 1) - 0.5 * pos
@@ -555,8 +661,15 @@ def sense(scene: envs.Scene, args: WorldArgs, team_size: int | None = None) -> t
     edges = neighbours(scene, args)
     if args.features == "paper":
         features = paper_features(scene, args, edges)
+    elif args.env_id == "target":  # only here does an agent know where its neighbours want to go
+        to_goal = scene.landmarks[:N] - scene.pos
+        features = tuned_features(scene, edges, to_goal, pointers=of_agents(to_goal, edges))
+    elif args.assignment == "learnt":
+        features, edges = place_features(scene, args, edges, team_size or N)
     else:
-        features = tuned_features(scene, args, edges, team_size or N)
+        place, searching = claim(scene, args, team_size or N)
+        features = tuned_features(scene, edges, place - scene.pos, pointers=torch.zeros_like(edges.offset))
+        features = features._replace(own=torch.cat([features.own, searching[:, None]], 1))
 
     is_agent = edges.entity < N
     is_goal = edges.entity >= N + len(scene.obstacles)

@@ -258,7 +258,7 @@ class Bridge:
             with random_state_kept():
                 agents = self.start(first, 0, row.obs[0])
                 finished: set[Any] = set()
-                seen = []
+                seen: list[np.ndarray] = []
                 while agents and len(seen) < 10:
                     if beside is not None:
                         with random_state_kept():  # sharing NumPy's global generator is no harm
@@ -606,7 +606,7 @@ def parallel_env(env_id: str, render_mode: str | None = None, observation: str =
     if not (isinstance(radius, int | float) and radius >= 0) or (slots or 0) >= envs.CANDIDATES:
         raise ValueError(f"radius must be 0 or more, and max_neighbours at most {envs.CANDIDATES - 1}.")
     with torch.device("cpu"):
-        world = worlds[env_id](1, **task, **options)
+        world: Any = worlds[env_id](1, **task, **options)
     if observation == "own":
         return Scenario(env_id, world, render_mode)
     import sensing

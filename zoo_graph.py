@@ -88,7 +88,7 @@ class GraphBridge(zoo.Bridge):
 class GraphWorld:
     """Such a world tells neither distances nor senders, so attention reads `neighbours` alone, in one round."""
 
-    episode_length = None
+    episode_length: int | None = None
     scaled = False
     capturable = False
 

@@ -64,18 +64,20 @@ def test_a_folder_of_format_1_acts_plots_and_resumes_as_it_did(name, monkeypatch
     assert first["git_commit"].startswith("f8ff7bd") and second["from_step"] == 250
 
 
-def test_an_informarl_folder_of_format_1_scores_as_it_did_and_resumes(monkeypatch):
-    shutil.copytree(FORMAT1 / "informarl", "a")
-    assert play.score(play.Args("a", episodes=10))["return"] == pytest.approx(EXPECTED["informarl"]["return"], abs=1e-3)
-    command(informarl.main, "informarl.py --resume --run-dir a --total-timesteps 600", monkeypatch)
-    assert table("a")[-1]["global_step"] == "600"
+@pytest.mark.parametrize("name, longer", [("informarl", "600"), ("rule", "2100")])
+def test_an_informarl_folder_of_format_1_scores_as_it_did_and_resumes(name, longer, monkeypatch):
+    shutil.copytree(FORMAT1 / name, "a")
+    assert play.score(play.Args("a", episodes=10))["return"] == pytest.approx(EXPECTED[name]["return"], abs=1e-3)
+    command(informarl.main, f"informarl.py --resume --run-dir a --total-timesteps {longer}", monkeypatch)
+    assert table("a")[-1]["global_step"] == longer
 
 
 @pytest.mark.parametrize("name, schema", [("speaker_listener", ia_marl.Args), ("informarl", informarl.Args)])
 def test_every_flag_that_format_1_lacks_is_migrated(name, schema):
     """A new flag fails here until runlog.migrate gives it a value, or it is listed as one whose default changes nothing."""
     flags = {field.name for field in dataclasses.fields(schema)}
-    assert flags - runlog.load_checkpoint(FORMAT1 / name)["args"].keys() <= {"loss_trace", "loss_pattern", "env_kwargs"}
+    harmless = {"loss_trace", "loss_pattern", "env_kwargs", "max_places", "progress_weight"}
+    assert flags - runlog.load_checkpoint(FORMAT1 / name)["args"].keys() <= harmless
 
 
 @pytest.mark.parametrize("script", ["ia_marl", "informarl"])

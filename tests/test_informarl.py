@@ -8,6 +8,7 @@ import math
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -139,7 +140,7 @@ def test_messages_travel_one_agent_further_with_each_layer_and_never_through_thi
     assert torch.equal(*(first_agent([[0, 0], [0, y]], []) for y in (1.05, 1.08)))  # across its own goal
 
 
-@RECIPES
+@pytest.mark.parametrize("recipe", [Args, PaperArgs, partial(Args, assignment="rule")], ids=["tuned", "paper", "rule"])
 @pytest.mark.parametrize("task", envs.TASKS)
 def test_what_an_agent_cannot_sense_does_not_reach_it(recipe, task):
     """The reward's assignment does change here, so an observation that held it would fail."""
@@ -156,8 +157,40 @@ def test_what_an_agent_cannot_sense_does_not_reach_it(recipe, task):
     nearest_goal = envs.length(world.landmarks - world.pos[:1]).amin(0)
     goals = displaced(world.landmarks, nearest_goal) if task == "coverage" else world.landmarks
     other = env.place(displaced(world.pos), goals, displaced(world.obstacles))
+    out_of_range = (other.pos != world.pos).any(1, keepdim=True)
+    other = other._replace(vel=torch.randn_like(other.vel) * out_of_range)
     assert task == "target" or (env.assigned[0] != assigned).any()
     torch.testing.assert_close(logits(actor, other)[:, 0], logits(actor, world)[:, 0])
+
+
+@pytest.mark.parametrize("task", envs.TASKS[1:])
+def test_a_learnt_assignment_reads_no_matching_and_fits_every_kind_of_network(task, monkeypatch):
+    world, larger = (moving(Args(env_id=task, num_agents=n), 4) for n in (3, 9))
+    actors = {
+        kind: random_actor(Args(env_id=task, information=kind)) for kind in ("graph", "neighbourhood", "local", "global")
+    }
+    monkeypatch.delattr(envs, "match")
+    for kind, actor in actors.items():
+        assert logits(actor, world if kind == "global" else larger).isfinite().all()
+
+
+def test_how_contested_a_place_is_by_hand():
+    # Agent 1 stands on the first goal, agent 2 is on its way to the second, and the third goal is out of range.
+    world = scene([[0, 0], [0.3, 0], [0, -0.9]], [[0.3, 0], [0, -0.5], [5, 5]], velocities=[[0.0, 0], [0, 0], [0, 1]])
+    view, _ = sensing.sense(world, Args(env_id="coverage"))
+    first, second, third = view.nodes[2:, 0, 0, -10:-5].tolist()
+    assert first == pytest.approx([1, math.tanh(-0.3 / 0.15), math.tanh((math.hypot(0.3, 0.75) - 0.3) / 0.3), 1, 0.3])
+    assert second == pytest.approx([1 / (1 + 2.5**2), math.tanh(-0.25 / 0.15), math.tanh(-0.25 / 0.3), 1, 0.5])
+    assert third == [0] * 5
+
+
+def test_progress_is_paid_towards_the_matched_place_and_not_the_nearest():
+    world = informarl.make_world(Args(env_id="coverage", num_agents=2, progress_weight=40), 1)
+    world.start = scene([[0, 0], [0.3, 0]], [[0.3, 0], [-0.8, 0]], [[9, 9]])
+    world.reset()
+    world.observe()
+    towards_the_nearest = torch.tensor([[[1], [0]]])  # 0.05 to the right
+    assert world.step(towards_the_nearest).flatten().tolist() == pytest.approx([-0.85 - 40 * 0.05, 5], abs=1e-4)
 
 
 def test_a_claim_is_the_agents_share_of_the_best_assignment_that_it_can_see():
@@ -232,8 +265,7 @@ def test_work_per_agent_is_flat_in_a_crowd():
     for N in 100, 1000:
         with Count() as count:
             world = drawn(Args(num_agents=N, num_obstacles=N * 3 // 10, arena_size=math.sqrt(N / 10)), 1)
-            world.episode_length = 2
-            informarl.play_greedily(actor, world)
+            world.step(informarl.act(actor, world.observe(), None, explore=False)[0])
         per_agent.append(count.elements / N)
     assert per_agent[1] < 1.2 * per_agent[0]
 
@@ -323,8 +355,9 @@ def test_near_field_features_look_ahead_to_a_collision():
 
 
 @pytest.mark.parametrize("task", envs.TASKS)
-def test_the_local_control_learns_nothing_of_others_through_its_claim(task):
-    args = Args(env_id=task, information="local")
+@pytest.mark.parametrize("assignment", ["learnt", "rule"])
+def test_the_local_control_learns_nothing_of_others_through_its_choice_of_place(task, assignment):
+    args = Args(env_id=task, information="local", assignment=assignment)
     actor, world = random_actor(args), moving(args, 50)
     other = world._replace(pos=torch.cat([world.pos[:1], -world.pos[1:]]))
     torch.testing.assert_close(logits(actor, other)[:, 0], logits(actor, world)[:, 0])

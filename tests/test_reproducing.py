@@ -138,7 +138,9 @@ def test_a_failure_stops_nothing_and_a_second_call_skips_or_refuses(listing, car
     settings_file.write_text(settings)
     assert jobs.states(jobs.parse(text), root)[tag] == jobs.DONE
     summary = json.loads(summary_file.read_text())
-    summary_file.write_text(json.dumps(summary | {"eval": summary["eval"] | {"return": [0, 0]}}))  # as if it had been trained anew
+    summary_file.write_text(
+        json.dumps(summary | {"eval": summary["eval"] | {"return": [0, 0]}})
+    )  # as if it had been trained anew
     printed, failure = carry_out(f"{lines[0]}\n\n{text}", root)  # runs of other calls are checked too
     assert failure is None
     assert "tag3_fixedpredators" in plotted() and tag not in plotted()
