@@ -320,7 +320,9 @@ class Graph(nn.Module):
             is_agent = nodes[..., self.readings + sensing.TYPES.index("agent"), None]  # (K, M, 1)
             first_row = torch.arange(len(x_i)) // N * N  # (M,): the row of agent 0 at the same step of the same episode
             sender_row = first_row + view.sender.flatten(1).clamp(max=N - 1)  # (K, M)
-            their_nodes = x_i.index_select(0, sender_row.flatten()).view_as(x_j)
+            rows = sender_row.flatten()
+            # index_select is faster, but on a GPU its gradient adds up in any order, so a seed would not repeat.
+            their_nodes = (x_i[rows] if x_i.is_cuda else x_i.index_select(0, rows)).view_as(x_j)
             with_news = x_j.addcmul(their_nodes, is_agent)  # x_j + their_nodes * is_agent
             x_i = layer(x_i, with_news, e_ij, sensed).relu_()
         return x_i.unflatten(0, view.own.shape[:-1])

@@ -115,6 +115,8 @@ def cli(main: Callable[[Any], Any], schema: type) -> None:
         args: Any = tyro.cli(schema)
         typed = [word.split("=")[0].replace("_", "-") for word in sys.argv[1:] if word.startswith("--")]
         args.written = {word.removeprefix("--no-").removeprefix("--").replace("-", "_") for word in typed}
+        if not getattr(args, "cuda", True):  # torch's optimisers would open a context on any GPU that they can see
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         if platform.libc_ver()[0] == "glibc":
             # glibc would hand each large tensor back to the system, and fault the next one in page by page.
             M_MMAP_MAX, M_TRIM_THRESHOLD = -4, -1
