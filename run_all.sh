@@ -12,7 +12,7 @@ set -euo pipefail
 unset extra
 
 # Each experiment prints its runs, one a line: NAME SCRIPT FLAGS. A run that several of them print is made once.
-experiments=(fig2 fig3 fig4 fig5 fig6 fig7 motivation baselines paper_recipe scalability tasks kept heavy_loss navigation_loss)
+experiments=(fig2 fig3 fig4 fig5 fig6 fig7 motivation baselines paper_recipe scalability tasks coordination kept heavy_loss navigation_loss)
 
 # IA-MARL
 fig2() { lossless pairs1; for p in 0.1 0.2 0.3 0.4; do for pre in pre0 "" pre10000; do ia pairs1 gain p$p $pre; done; done; }
@@ -54,6 +54,11 @@ tasks() {
 }
 
 # Beyond the papers
+coordination() {
+    for task in coverage formation line; do
+        nav ${task}5 informarl informarl.py --total-timesteps 400000; test_with ${task}5_informarl 3 4 5 6 7
+    done
+}
 kept() {
     ia pairs1 maddpg
     for method in token random mean; do sweep $method "" 0.2; sweep $method every100 0.2; done  # each goes on until it breaks

@@ -24,6 +24,7 @@ COLUMNS = ["run", "world", "metric", "seed", "final", "curve"]
 CURVES = ("return", "predator_return", "prey_return", "collisions_per_agent")  # the metrics whose history is kept
 FORMULA_SIGNS = ("=", "+", "-", "@")
 HAS_RECIPE = "has_recipe"  # a metric that marks an IA-MARL run. One without it was made before ia_marl.py had recipes.
+LEARNT = "learnt_assignment"  # likewise, a run in which the network chose each agent's place, and no rule did
 
 
 class Result(NamedTuple):
@@ -108,6 +109,8 @@ def read_folder(folder: Path) -> Result:
     final["eval_episodes"] = [settings["eval_episodes"]]
     if settings["script"] == "ia_marl" and not began_before_recipes(settings):
         final[HAS_RECIPE] = [1]
+    if settings["env_id"] in envs.TASKS[1:] and settings["assignment"] == "learnt":
+        final[LEARNT] = [1]
 
     # The paper's Fig. 7 gives the time of each part for 1,000 episodes, which are 25,000 steps.
     training_seconds = sum(seconds for part, seconds in summary["time"].items() if part != "evaluating")

@@ -33,7 +33,7 @@ OTHER_NAMES = (
     r"target(3|7|10)_informarl",
     r"target3_informarl_paper",
     r"target3_(rvdn|rqmix)_(interpolate|drop)_p0\.4",
-    r"(coverage|formation|line)3_informarl",
+    r"(coverage|formation|line)[35]_informarl",
     r"(coverage|formation|line)[37]_rmappo",
 )
 
@@ -194,7 +194,31 @@ def task_table(results: Results) -> str:
     return table(["Task", "InforMARL, trained with 3", "RMAPPO, trained at this size"], rows)
 
 
+def coordination_table(results: Results) -> str:
+    rows = []
+    for task in claims.TASKS:
+        run = f"{task}5_informarl"
+        for size in range(3, 8):
+            settled = final(results, run, f"tested{size}/settled_rate")
+            if settled is not None:
+                rows.append([title(f"{task}{size}"), four_means(results, run, f"tested{size}/"), f"{settled.mean():.1%}"])
+    return table(["Tested on", "Reward / completion time / collisions / success", "Settled at the last step"], rows)
+
+
 # The page
+
+
+def rule_note(results: Results) -> str:
+    """One line that says which of our runs on Coverage, Formation and Line had their places picked by the rule."""
+    runs = [run for run in results if run.startswith(claims.TASKS) and is_listed(run) and "5_" not in run]
+    by_rule = sorted(run for run in runs if curves.LEARNT not in results[run].final)
+    if not by_rule:
+        return ""
+    which = "These runs" if len(by_rule) == len(runs) else ", ".join(f"`{run}`" for run in by_rule)
+    return (
+        f"**{which} had `--assignment rule`,** so a fixed rule did the coordinating, also in the claims above. "
+        "`bash run_all.sh` now leaves it to the networks."
+    )
 
 
 def settings_note(results: Results) -> str:
@@ -315,7 +339,16 @@ reward / completion time / collisions / success, each a mean over {seeds(results
 
 ### The other tasks
 
+{rule_note(results)}
+
 {task_table(results)}
+
+### Learnt coordination
+
+Here the network chooses each agent's place. One policy for each task is trained with 5 agents for 400,000 steps. The
+cells are means over {seeds(results, *(f"{task}5_informarl" for task in claims.TASKS))} seeds.
+
+{coordination_table(results)}
 
 ## IA-MARL
 

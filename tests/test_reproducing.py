@@ -75,7 +75,7 @@ def test_the_list_has_one_command_for_each_name_and_is_all_that_the_figures_and_
 
     metrics = [*report.NAVIGATION, *TIMES, "predator_return", "prey_return", "imputation_rmse_observation"]
     metrics += ["listener_ignoring_messages", "random_predators_vs_fixed_prey"]
-    metrics += [f"tested{size}/{metric}" for size in (3, 7, 10, 15) for metric in report.NAVIGATION]
+    metrics += [f"tested{size}/{metric}" for size in (3, 7, 10, 15) for metric in (*report.NAVIGATION, "settled_rate")]
     random = np.random.default_rng(0)
     made_up = {}
     for name in names:
