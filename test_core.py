@@ -528,7 +528,9 @@ def test_replay_samples_each_agent_s_own_steps_evenly_as_the_ring_wraps(capacity
                     drawn, counts = batch.obs[s, i, 0, 0].unique(return_counts=True)
                     assert drawn.tolist() == expected
                     assert ((counts - 3000 / len(expected)).abs() < 5 * (3000 / len(expected)) ** 0.5).all()
-                    offsets = [(x[s, i, :, 0] - batch.obs[s, i, 0, 0]).unique(dim=1).flatten().tolist() for x in batch]
+                    offsets = [
+                        [(of_agent - batch.obs[s, i, 0, 0]).unique().item() for of_agent in x[s, i, :, 0]] for x in batch
+                    ]
                     assert offsets == [[0, 1 / 8], [2 / 8, 3 / 8], [4 / 8, 5 / 8], [2, 17 / 8], [22 / 8, 23 / 8]]
 
 
@@ -583,13 +585,13 @@ def tamper(monkeypatch, change):
     + [{"recipe": "paper", "standardise": False}],
     ids=str,
 )
-def test_changing_a_lost_value_changes_no_weight(flags, tmp_path, monkeypatch):
+def test_changing_a_lost_value_changes_no_weight(flags, tmp_path, short_episodes, monkeypatch):
     def falsify(episodes, arrived):
         for name, x in zip(("observation", "action", "reward"), episodes[:3], strict=True):
             if flags.get("lose", name) == name:
                 x[~arrived if name == "observation" else ~arrived & episodes.acted] = 1e6
 
-    flags = flags | {"p_missing": 0.2, "pretrain_episodes": 5, "total_timesteps": 375}
+    flags = flags | {"p_missing": 0.2, "pretrain_episodes": 10, "num_envs": 10, "total_timesteps": 200}
     honest, learnt = train(tmp_path / "honest", **flags)
     tamper(monkeypatch, falsify)
     falsified, learnt_anyway = train(tmp_path / "falsified", **flags)

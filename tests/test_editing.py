@@ -81,7 +81,7 @@ def test_every_flag_that_format_1_lacks_is_migrated(name, schema):
 
 
 @pytest.mark.parametrize("script", ["ia_marl", "informarl"])
-def test_resume_needs_no_other_flag(script, monkeypatch):
+def test_resume_needs_no_other_flag(script, short_episodes, monkeypatch):
     flags, module = "--recipe paper --gamma 0.5 --total-timesteps 375 --num-seeds 1", sys.modules[script]
     run(script, f"{flags} --run-dir whole")
     with at_tick(3, crash):

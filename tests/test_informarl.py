@@ -448,12 +448,6 @@ def test_each_rule_learns_from_its_share_of_steps(options, share, many_episodes)
     assert usable[:24].float().mean() == pytest.approx(share, abs=0.02)
 
 
-@pytest.fixture
-def short_episodes(monkeypatch):
-    """A rollout of TINY is then 20 steps. It saves time where the episodes do not matter."""
-    monkeypatch.setattr(envs, "EPISODE_LENGTH", 5)
-
-
 def train(folder, recipe=Args, **options):
     return informarl.train(recipe(run_dir=str(folder), **TINY | options))
 

@@ -29,14 +29,15 @@ import envs
 import ia_marl
 import runlog
 
+pytestmark = pytest.mark.usefixtures("short_episodes")
 ROOT = Path(__file__).parents[1]
 # A test that takes `script` runs for each of these, unless it names one: runlog.py does the same for both.
 # A run has 1000 steps in 8 or more iterations, with a log row every 250.
 SCRIPTS = {
-    "ia_marl": "--p-missing 0.2 --pretrain-episodes 15 --learning-starts 50 --batch-size 16 --hidden-size 8",
+    "ia_marl": "--p-missing 0.2 --learning-starts 50 --batch-size 16 --hidden-size 8",
     "informarl": "--p-missing 0.2 --num-minibatches 1 --update-epochs 1 --hidden-size 8 --graph-width 4",
 }
-SHORT = "--total-timesteps 1000 --num-envs 5 --eval-every 250 --eval-episodes 5 --num-seeds 2 --no-cuda"
+SHORT = "--total-timesteps 1000 --eval-every 250 --eval-episodes 5 --num-seeds 2 --no-cuda"
 
 
 @pytest.fixture(params=SCRIPTS)
@@ -49,8 +50,17 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def full_episodes(short_episodes, monkeypatch):
+    """For a test that learns, or starts a real process."""
+    monkeypatch.setattr(envs, "EPISODE_LENGTH", 25)
+
+
 def words(script, flags):
-    return shlex.split(f"{SHORT} {SCRIPTS[script]} {flags}")  # where a flag comes twice, the later one holds
+    episodes = f"--num-envs {125 // envs.EPISODE_LENGTH}"  # an iteration has 125 steps, however short the episodes are
+    if script == "ia_marl":
+        episodes += f" --pretrain-episodes {375 // envs.EPISODE_LENGTH}"
+    return shlex.split(f"{SHORT} {episodes} {SCRIPTS[script]} {flags}")  # where a flag comes twice, the later one holds
 
 
 def run(script, flags=""):
@@ -149,8 +159,8 @@ def test_a_run_leaves_settings_logs_a_checkpoint_and_a_summary(script, capsys):
 
 
 def test_a_run_shorter_than_eval_every_still_logs_its_last_step(script):
-    assert run(script, "--run-dir a --eval-every 1000000 --total-timesteps 250") == 0
-    assert [row["global_step"] for row in table("a")] == ["250", "250"]
+    assert run(script, "--run-dir a --eval-every 1000000 --total-timesteps 125 --num-seeds 1") == 0
+    assert [row["global_step"] for row in table("a")] == ["125"]
 
 
 def test_an_existing_folder_is_never_overwritten(script="ia_marl"):
@@ -222,8 +232,8 @@ def test_rows_logged_after_the_last_checkpoint_are_not_logged_twice(checkpoint, 
     assert_same_run("whole", "broken")
 
 
-def test_a_real_process_survives_kill_9(script="ia_marl"):
-    flags = "--total-timesteps 3000 --checkpoint-seconds 0"
+def test_a_real_process_survives_kill_9(full_episodes, script="ia_marl"):
+    flags = "--total-timesteps 1500 --checkpoint-seconds 0"
     with process(script, f"{flags} --run-dir broken") as child:
         assert any("train global_step=500 " in line for line in child.stdout)
         while child.poll() is None and not Path("broken/checkpoint.pt.partial").exists():
@@ -385,7 +395,7 @@ def test_a_track_that_cannot_start_deletes_nothing(wandb, monkeypatch, script="i
 
 
 @pytest.mark.skipif(importlib.util.find_spec("wandb") is None, reason="wandb is not installed")
-def test_track_works_offline_with_the_real_wandb(monkeypatch, tmp_path, script="ia_marl"):
+def test_track_works_offline_with_the_real_wandb(full_episodes, monkeypatch, tmp_path, script="ia_marl"):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in "CONFIG", "CACHE", "DATA":
@@ -482,7 +492,7 @@ def test_each_variant_trains_and_reports(flags):
     assert 0.4 < float(next(x for tag, x in row.items() if tag.startswith("usable_share/"))) <= 1
 
 
-def test_tag_is_scored_against_fixed_opponents_that_do_not_touch_training():
+def test_tag_is_scored_against_fixed_opponents_that_do_not_touch_training(full_episodes):
     tag = "--env-id tag --eval-episodes 40"
     run("ia_marl", f"{tag} --p-missing 0 --seed 2 --run-dir maddpg")
     run("ia_marl", f"{tag} --p-missing 0 --seed 3 --critic local --hidden-size 12 --run-dir ddpg")
@@ -500,7 +510,7 @@ def test_tag_is_scored_against_fixed_opponents_that_do_not_touch_training():
         assert refused(run("ia_marl", f"{tag} {flags} --against maddpg"), flags.split()[0])
 
 
-def test_the_speaker_learns_three_messages_and_the_listener_needs_them():
+def test_the_speaker_learns_three_messages_and_the_listener_needs_them(full_episodes):
     args = ia_marl.Args(run_dir="a", total_timesteps=60_000, eval_every=60_000, num_envs=40, learning_rate=0.01)
     assert ia_marl.train(args)["eval"]["return"][0] > -10  # ignoring messages scores -13.7 at best
     agents, env = ia_marl.load_agents("a"), envs.SpeakerListener(500)
@@ -520,12 +530,14 @@ def test_the_speaker_learns_three_messages_and_the_listener_needs_them():
 # Copies and examples
 
 
-def test_the_files_that_the_readme_lists_are_enough(script):
+def test_the_files_that_the_readme_lists_are_enough(script, full_episodes):
     (files,) = re.findall(rf"^cp ({script}\.py .*) my_project/$", (ROOT / "README.md").read_text(), re.MULTILINE)
     for name in files.split():
         shutil.copy(ROOT / name, name)
     Path("wandb.py").touch()  # so that an import of it would show, installed or not
-    default_imputer = words(script, "--run-dir a --total-timesteps 250" + " --p-missing 0" * (script != "ia_marl"))
+    default_imputer = words(
+        script, "--run-dir a --total-timesteps 125 --num-seeds 1" + " --p-missing 0" * (script != "ia_marl")
+    )
     command = [sys.executable, "-X", "importtime", f"{script}.py", *default_imputer]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     # An installed copy of the project would supply a missing file, so look at what was imported.

@@ -103,7 +103,7 @@ def test_the_paper_s_recipe_slows_its_updates_by_that_share():
 
 
 @pytest.mark.parametrize("script", ["ia_marl", "informarl"])
-def test_a_run_needs_the_file_only_once_and_notices_a_changed_one(script):
+def test_a_run_needs_the_file_only_once_and_notices_a_changed_one(script, short_episodes):
     Path("t.csv").write_text(text())
     flags = "--p-missing 0 --loss-trace t.csv --total-timesteps 375"
     assert refused(run(script, "--loss-trace t.csv"), "Leave out --p-missing")
