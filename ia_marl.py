@@ -739,7 +739,7 @@ def default_length(link: envs.Link, agents: int) -> int:
     for_team = min(max(agents / 2, 1), 4)
     share = link.usable_share("masked").min().item()  # the same for every update rule, so that they can be compared
     for_loss = max(share, 1 / 64) ** (-1 / 3)
-    return 50_000 * math.ceil(4 * for_team * for_loss - 1e-6)
+    return 25_000 * round(8 * for_team * for_loss)
 
 
 def pretraining_length(args: Args) -> int:

@@ -766,7 +766,7 @@ def test_the_default_length_grows_with_loss_and_team_but_not_with_the_update_rul
     def length(**flags):
         return make_learner(total_timesteps=None, buffer_size=1, **flags)[0].total_steps
 
-    assert length() == 200_000 < length(p_missing=0.2) < 600_000 <= length(p_missing=0.8, imputer="token")
+    assert length() == 200_000 < length(p_missing=0.2) < 500_000 < length(p_missing=0.8, imputer="token")
     assert length(num_pairs=3) >= 600_000 and length(p_missing=0.2) == length(p_missing=0.2, update_rule="drop")
 
 
