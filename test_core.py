@@ -901,7 +901,7 @@ class Tape(TorchDispatchMode):
     + [{"imputer": name} for name in ("random", "interpolate", "residual")],
     ids=str,
 )
-def test_recorded_stages_never_wait_for_the_host_and_replay_to_the_eager_numbers(flags, tmp_path, monkeypatch):
+def test_recorded_stages_never_wait_for_the_host_and_replay_to_the_eager_numbers(flags, tmp_path, short_episodes, monkeypatch):
     """Each stage is recorded on its second call, before the restart that ends pre-training, and replayed from then on."""
     replayed = set()
 
@@ -921,7 +921,8 @@ def test_recorded_stages_never_wait_for_the_host_and_replay_to_the_eager_numbers
 
         return call
 
-    flags = {"p_missing": 0.2, "pretrain_episodes": 10, "num_seeds": 2, "update_every": 100} | flags
+    schedule = {"pretrain_episodes": 10, "total_timesteps": 100, "learning_starts": 5, "update_every": 20}
+    flags = {"p_missing": 0.2, "num_seeds": 2} | schedule | flags
     eager, state = train(tmp_path / "eager", **flags)
     monkeypatch.setattr(stacked, "capture", capture)
     taped, taped_state = train(tmp_path / "taped", **flags)

@@ -95,7 +95,7 @@ def test_resume_needs_no_other_flag(script, short_episodes, monkeypatch):
     assert_same_run("whole", "called")
 
 
-def test_tag_s_opponents_stay_with_the_run(monkeypatch):
+def test_tag_s_opponents_stay_with_the_run(short_episodes, monkeypatch):
     tag = "--env-id tag --p-missing 0 --total-timesteps 250"
     run("ia_marl", f"{tag} --seed 2 --run-dir fixed")
     run("ia_marl", f"{tag} --against fixed --run-dir a")
@@ -308,7 +308,7 @@ def test_a_call_from_python_has_the_command_s_settings_and_restores_the_caller_s
         ("--imputer mean --num-predators 4 --cuda-graphs", ["--cuda-graphs", "--num-predators", "--pretrain-episodes"]),
     ],
 )
-def test_each_idle_flag_is_named_and_the_run_goes_on(flags, idle, capsys):
+def test_each_idle_flag_is_named_and_the_run_goes_on(flags, idle, short_episodes, capsys):
     assert run("ia_marl", f"{flags} --total-timesteps 125") == 0
     assert sorted(re.findall(r"^Note: (\S+) has no effect", capsys.readouterr().err, re.MULTILINE)) == idle
 

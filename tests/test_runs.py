@@ -26,6 +26,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from torch.testing import assert_close
 
 import envs
+import gain
 import ia_marl
 import runlog
 
@@ -54,6 +55,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def full_episodes(short_episodes, monkeypatch):
     """For a test that learns, or starts a real process."""
     monkeypatch.setattr(envs, "EPISODE_LENGTH", 25)
+    monkeypatch.setattr(gain, "GAIN", gain.GAIN.func)
 
 
 def words(script, flags):
@@ -308,7 +310,7 @@ def test_raising_total_timesteps_extends_a_run(script):
     assert table("a")[:-2] == before and table("a")[-1]["global_step"] == "500" and summary("a")["seconds"] > seconds
 
 
-@pytest.mark.parametrize("flags", ["", "--buffer-size 400", "--buffer-size 1500", "--env-id tag --imputer residual"])
+@pytest.mark.parametrize("flags", ["--env-id tag --imputer residual", "--buffer-size 400", "--buffer-size 1500"])
 def test_an_extended_run_is_the_longer_run(flags):
     """The ring grows; or is full and has wrapped; or grows and then wraps."""
     run("ia_marl", f"{flags} --run-dir whole --total-timesteps 2000")
@@ -481,7 +483,7 @@ def test_a_diverged_seed_is_reported_and_leaves_the_others_alone(env_id, monkeyp
 @pytest.mark.parametrize(
     "flags",
     ["--num-pairs 3 --window 0", "--env-id tag --num-predators 1", "--env-id tag --num-predators 5 --critic local"]
-    + ["--update-rule all --imputer random", "--window 2 --lose action", "--num-seeds 1 --num-envs 1"]
+    + ["--update-rule all --imputer random", "--window 2 --lose action", "--num-seeds 1 --num-envs 1 --total-timesteps 400"]
     + ["--buffer-size 1 --learning-starts 0", "--fast-matmul --cuda-graphs"],
 )
 def test_each_variant_trains_and_reports(flags):
