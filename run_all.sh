@@ -102,7 +102,7 @@ ia() {  # WORLD WORD...: the words, joined by _, are the run's name, and each st
     if [[ $2 == heavy && $3 =~ drop|interpolate ]]; then seeds=$other_seeds; fi
     case $world in
         pairs*) flags="--num-pairs ${world#pairs}" ;;
-        tag*) flags="--env-id tag --num-predators ${world#tag}" ;;
+        tag*) flags="--env-id tag --num-predators ${world#tag} --batch-size 1024 --update-every 100" ;;
     esac
     if [[ $world == tag* && $2 != fixed* ]]; then  # both sides learn, so each is scored against fixed opponents
         ia "$world" fixedpredators
