@@ -2,8 +2,9 @@
 
     python plot.py docs/curves.csv runs/mine --out plots
 
-Runs are known by the names that run_all.sh gives their folders. Any other is yours, and is drawn beside the main
-methods of its world. A figure leaves out the runs that it does not get.
+A folder counts as one of our runs if it has that run's name and its settings. Any other is yours: it is drawn beside
+the main methods of its world, and judged against them in compare.md and compare.tex.
+A figure leaves out the runs that it does not get.
 """
 
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from reproduce import report
 
 @dataclass
 class Args:
-    """Write figures/, results.md and curves.csv."""
+    """Write figures/, results.md and curves.csv, and for runs of your own, compare.md and compare.tex."""
 
     runs: tyro.conf.Positional[tuple[str, ...]]
     """finished run folders, and any curves.csv"""

@@ -19,6 +19,7 @@ import ctypes
 import dataclasses
 import errno
 import functools
+import hashlib
 import importlib.metadata
 import importlib.util
 import json
@@ -519,6 +520,9 @@ def lock(file: IO[Any]) -> None:
             raise UserError(f"Another process is training in {Path(file.name).parent}. Stop it, or wait for it.") from None
 
 
+LEARNER_FILES = "ia_marl informarl baselines_onpolicy baselines_offpolicy gain imputers sensing envs stacked".split()
+
+
 def provenance() -> dict[str, Any]:
     """The code and the machine behind this start."""
     here = Path(__file__).parent
@@ -527,8 +531,14 @@ def provenance() -> dict[str, Any]:
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40"]
         commit = subprocess.run(command, cwd=here, capture_output=True, text=True, check=False).stdout.strip()
     versions = {name: importlib.metadata.version(name) for name in ("torch", "numpy")}
+
+    # A variant may have the same flags and commit as ours. A digest of the learner's files and the program's tells them apart.
+    program = Path(getattr(sys.modules["__main__"], "__file__", __file__))
+    sources = [path for path in (program, *(here / f"{name}.py" for name in LEARNER_FILES)) if path.is_file()]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources))
     return {
         "git_commit": commit,
+        "code": digest.hexdigest()[:12],
         "versions": versions | {"python": platform.python_version()},
         "device": str(torch.get_default_device()),
         "threads": torch.get_num_threads(),

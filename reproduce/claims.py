@@ -1,6 +1,6 @@
 """Each claim of the two papers with its verdict, and the names of the runs that the tables and figures read.
 
-A run's name is its world and then its method, as run_all.sh makes them: pairs1_gain_p0.2, target7_rmappo.
+A run's name is its world and then its method, as experiments.py makes them: pairs1_gain_p0.2, target7_rmappo.
 """
 
 import math
@@ -12,7 +12,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from reproduce import curves
-from reproduce.curves import Estimate, Results
+from reproduce.curves import Estimate, Results, Share
+from reproduce.experiments import TASKS
 
 # InforMARL's experiments. Each dictionary maps a label to a method.
 BASELINES = {
@@ -28,10 +29,9 @@ BASELINES = {
     "GPG, static": "gpg_static",
 }
 INPUTS = {"Global": "rmappo", "Local": "local", "Nearest 1": "nearest1", "Nearest 3": "nearest3", "Nearest 5": "nearest5"}
-TASKS = ("coverage", "formation", "line")
 
 # Heavy loss, and the sweep over loss rates with one pair. Their tables and figures show whichever runs have such names,
-# so run_all.sh alone chooses the worlds and rates.
+# so experiments.py alone chooses the worlds and rates.
 METHODS = ("residual", "gain", "interpolate", "drop", "mean", "random", "token")
 METHOD_AND_RATE = rf"(?P<method>{'|'.join(METHODS)})_p(?P<p>0\.\d+)"
 HEAVY = re.compile(rf"(?P<world>pairs\d+)_heavy_{METHOD_AND_RATE}")
@@ -77,6 +77,12 @@ def plus_minus(estimate: Estimate, style: str) -> str:
     return f"{mean:{style}} ± {half:{style}}"
 
 
+def with_range(share: Share, style: str) -> str:
+    if math.isnan(share.low):
+        return f"{share.value:{style}}"
+    return f"{share.value:{style}} ({share.low:{style}} to {share.high:{style}})"
+
+
 def seeds(results: Results, *runs: str) -> str:
     """How many seeds these runs have, in words: "10", or "3 or 10"."""
     counts = {len(results[run].final["return"]) for run in runs if run in results}
@@ -100,7 +106,7 @@ def floor(lossless: curves.Result) -> float:
     return lossless.final["listener_ignoring_messages"].mean()
 
 
-def kept(method: curves.Result, lossless: curves.Result) -> Estimate:
+def kept(method: curves.Result, lossless: curves.Result) -> Share:
     """The share of lossless MADDPG's gain that a method keeps."""
     metric = main_metric(lossless.world)
     return curves.kept(method.final[metric], lossless.final[metric], floor(lossless))
@@ -117,11 +123,11 @@ def heavy_loss(results: Results) -> dict[tuple[str, float], dict[str, str]]:
     return dict(sorted(rows.items()))
 
 
-def sweep(results: Results) -> dict[tuple[str, str], dict[float, Estimate]]:
+def sweep(results: Results) -> dict[tuple[str, str], dict[float, Share]]:
     """With one pair: for each method and schedule, the share kept at each loss rate."""
     if "pairs1_maddpg" not in results:
         return {}
-    lines: dict[tuple[str, str], dict[float, Estimate]] = defaultdict(dict)
+    lines: dict[tuple[str, str], dict[float, Share]] = defaultdict(dict)
     for run in sorted(results):
         name = SWEPT.fullmatch(run)
         if name:
@@ -144,6 +150,9 @@ def judge(words: str, a: Scores, relation: Relation, b: Scores, slack: float, is
         a, b = -a, -b
     if relation == "beats":
         verdict = curves.verdict(a, b, margin=0)
+        mean, half = curves.difference(a, b)
+        if verdict == "undecided" and abs(mean) + half < slack:  # a true tie, which more seeds would never decide
+            verdict = "not reproduced"
     elif relation == "matches":
         verdict = curves.verdict(a, b, margin=-slack)
     else:

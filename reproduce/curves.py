@@ -2,14 +2,18 @@
 
 The table has a row for each run, metric and seed. `final` is the score on fresh episodes once training has ended, and
 `curve` the scores along the way, parted by spaces; a run's row `global_step` says when those were taken.
+One row of a run may also have `settings`: its script and flags, as JSON.
 """
 
 import csv
+import hashlib
 import io
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +22,7 @@ from scipy import stats
 
 import envs
 import runlog
+from reproduce import experiments
 from runlog import UserError
 
 COLUMNS = ["run", "world", "metric", "seed", "final", "curve"]
@@ -33,6 +38,7 @@ class Result(NamedTuple):
     world: str  # pairs2, tag5, target7: runs of one world can share axes
     final: dict[str, np.ndarray]  # (seeds,)
     curves: dict[str, np.ndarray]  # (seeds, rows), and `global_step`, (1, rows)
+    settings: dict[str, Any] | None = None  # None for a row that someone added without them
 
 
 Results = dict[str, Result]  # by the run's name
@@ -72,6 +78,44 @@ def world_of(settings: dict[str, Any]) -> str:
 def began_before_recipes(settings: dict[str, Any]) -> bool:
     """Recipes came with format 2. Resuming an earlier run gives it that format, but no `from_step` for its first start."""
     return settings["format_version"] == 1 or "from_step" not in settings["starts"][0]
+
+
+def settings_of(stored: dict[str, Any]) -> dict[str, Any]:
+    """Of a folder's args.json, what makes the run the run that it is: its script, its flags and its code."""
+    bookkeeping = runlog.MAY_CHANGE | {"format_version", "git_commit", "versions", "device", "threads", "starts"}
+    settings = {name: value for name, value in stored.items() if name not in bookkeeping}
+    settings.setdefault("code", stored["git_commit"])  # format 1 stored no more of it
+    if settings.get("loss_pattern"):  # a whole trace would swamp the table
+        settings["loss_pattern"] = hashlib.sha256(settings["loss_pattern"].encode()).hexdigest()[:8]
+    return settings
+
+
+def settings_in_name(run: str) -> dict[str, Any]:
+    """A table of format 1 has no settings. Of our runs there, the name tells what was lost."""
+    p = re.search(r"_p(0\.\d+)", run)
+    burst = re.search(r"_bursts(\d+)", run)
+    return {"p_missing": float(p[1]) if p else 0.0, "burst_length": float(burst[1]) if burst else None}
+
+
+def as_yours(run: str, reason: str) -> str:
+    """Another name for a run that has the name of one of ours, and is not that run."""
+    print(f"{run} is not our run of that name ({reason}), so it is shown as yours.")
+    return f"{run} (yours)"
+
+
+def name_of(folder: Path, result: Result) -> str:
+    """A folder takes the place of one of our runs only if it has both that run's name and its settings."""
+    if folder.name not in experiments.NAMES:
+        return folder.name
+    assert result.settings is not None
+    flags = {name: value for name, value in result.settings.items() if name != "code"}
+    reason = experiments.differences(folder.name, flags, began_before_recipes(runlog.read_args(folder)))
+    world = folder.name.split("_")[0]
+    if "fixed" in folder.name:  # tag's fixed opponents are scored against each other
+        world += " self-play"
+    if result.world != world:
+        reason = f"it is a run of {result.world}"
+    return as_yours(folder.name, reason) if reason else folder.name
 
 
 def as_arrays(lists: dict[str, list]) -> dict[str, np.ndarray]:
@@ -125,7 +169,7 @@ def read_folder(folder: Path) -> Result:
             final[f"{path.stem}/{metric}"] = values
 
     curves = read_curves(folder / "metrics.csv", settings["num_seeds"])
-    return Result(world_of(settings), as_arrays(final), curves)
+    return Result(world_of(settings), as_arrays(final), curves, settings_of(settings))
 
 
 class Row(NamedTuple):
@@ -143,6 +187,14 @@ def numbers_in(cell: str, line: int) -> list[float]:
         raise ValueError(f"line {line} has {cell[:40]!r} where numbers belong. Write them like -5.3") from None
 
 
+def settings_in_cell(cell: str, line: int) -> dict[str, Any]:
+    with suppress(ValueError):
+        settings = json.loads(cell)
+        if isinstance(settings, dict):
+            return settings
+    raise ValueError(f'line {line} has {cell[:40]!r} where settings belong. Write them like {{"p_missing": 0.2}}')
+
+
 def table_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row that is not empty, with its line's number, whatever the separator and the order and case of the columns."""
     text = path.read_text(encoding="utf-8-sig")
@@ -154,7 +206,7 @@ def table_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
             for row in rows:
                 if any(row[len(header) :]):
                     raise ValueError(f"line {reader.line_num} has more cells than the header")
-                yield reader.line_num, dict.fromkeys(COLUMNS, "") | dict(zip(header, row, strict=False))
+                yield reader.line_num, dict.fromkeys(header, "") | dict(zip(header, row, strict=False))
             return
     raise ValueError(f"its first line must name the columns {', '.join(COLUMNS)}")
 
@@ -162,6 +214,7 @@ def table_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
 def read_table(path: Path) -> Results:
     worlds: dict[str, str] = {}
     rows: dict[str, dict[str, dict[int, Row]]] = defaultdict(lambda: defaultdict(dict))  # by run, metric and seed
+    settings: dict[str, dict[str, Any]] = {}
     for line, cells in table_rows(path):
         run, world, metric = from_cell(cells["run"]), from_cell(cells["world"]), cells["metric"]
         if metric.lower() in (*CURVES, "global_step"):
@@ -177,7 +230,21 @@ def read_table(path: Path) -> Results:
         if seed in rows[run][metric]:
             raise ValueError(f"line {line} repeats the run, metric and seed of line {rows[run][metric][int(seed)].line}")
         rows[run][metric][int(seed)] = row
-    return {run: assemble(run, worlds[run], of_run) for run, of_run in rows.items()}
+
+        if cells.get("settings"):
+            given = settings_in_cell(cells["settings"], line)
+            if settings.setdefault(run, given) != given:
+                raise ValueError(f"line {line} gives {run} other settings than an earlier line does")
+        elif "settings" not in cells and run in experiments.NAMES:
+            settings[run] = settings_in_name(run)
+
+    results = {}
+    for run, of_run in rows.items():
+        name = run
+        if run in experiments.NAMES and run not in settings:
+            name = as_yours(run, "it has no settings")
+        results[name] = assemble(run, worlds[run], of_run)._replace(settings=settings.get(run))
+    return results
 
 
 def assemble(run: str, world: str, rows: dict[str, dict[int, Row]]) -> Result:
@@ -222,7 +289,8 @@ def read_path(path: Path) -> Results:
     try:
         if path.is_file():
             return read_table(path)
-        return {path.name: read_folder(path)}
+        result = read_folder(path)
+        return {name_of(path, result): result}
     except UserError:
         raise
     except ValueError as error:
@@ -252,8 +320,8 @@ def as_table(results: Results) -> str:
     """The text of curves.csv."""
     text = io.StringIO()
     table = csv.writer(text, lineterminator="\n")
-    table.writerow(COLUMNS)
-    for run, (world, final, curves) in sorted(results.items()):
+    table.writerow([*COLUMNS, "settings"])
+    for run, (world, final, curves, settings) in sorted(results.items()):
         for metric in sorted(final | curves):
             style = ".0f" if metric == "global_step" else ".4g"
             num_rows = len(final[metric]) if metric in final else 1
@@ -263,7 +331,8 @@ def as_table(results: Results) -> str:
                     score = format(final[metric][seed], ".5g")
                 if metric in curves:
                     curve = " ".join(format(x, style) for x in curves[metric][seed])
-                table.writerow([as_cell(run), as_cell(world), metric, seed, score, curve])
+                flags = json.dumps(settings) if metric == "global_step" and settings is not None else ""
+                table.writerow([as_cell(run), as_cell(world), metric, seed, score, curve, flags])
     return text.getvalue()
 
 
@@ -298,13 +367,36 @@ def difference(a: np.ndarray, b: np.ndarray) -> Estimate:
     return mean, stats.t.ppf(0.975, freedom) * math.sqrt(variance)
 
 
-def kept(method: np.ndarray, lossless: np.ndarray, floor: float) -> Estimate:
-    """The share of the lossless gain over `floor` that a method keeps. Its interval allows for both runs' noise."""
-    gain = lossless.mean() - floor
-    share = (method.mean() - floor) / gain
-    # To first order, d share = (d method - share * d lossless) / gain.
-    _, half = difference(method, share * lossless)
-    return share, half / abs(gain)
+class Share(NamedTuple):
+    """A ratio and its 95% interval, which need not be symmetric. Both ends are NaN if the seeds do not bound it."""
+
+    value: float
+    low: float
+    high: float
+
+
+def kept(method: np.ndarray, lossless: np.ndarray, floor: float) -> Share:
+    """The share of the lossless gain over `floor` that a method keeps, with Fieller's interval for a ratio."""
+    a, b = method - floor, lossless - floor
+    share = a.mean() / b.mean()
+    _, half = difference(a, share * b)
+    if math.isnan(half):
+        return Share(share, math.nan, math.nan)
+    if half == 0:
+        return Share(share, share, share)
+    variance_a = a.var(ddof=1) / len(a)  # of the mean
+    variance_b = b.var(ddof=1) / len(b)
+    t_squared = half**2 / (variance_a + share**2 * variance_b)  # Welch's critical value
+
+    # The interval holds every r for which mean(a) - r mean(b) could be 0:
+    # (mean(a) - r mean(b))^2 <= t^2 (variance_a + r^2 variance_b). Its ends are the roots of that quadratic in r.
+    quadratic = b.mean() ** 2 - t_squared * variance_b
+    if quadratic <= 0:  # the gain itself might be 0
+        return Share(share, math.nan, math.nan)
+    linear = -2 * a.mean() * b.mean()
+    constant = a.mean() ** 2 - t_squared * variance_a
+    low, high = np.sort(np.roots([quadratic, linear, constant]).real)
+    return Share(share, low, high)
 
 
 def verdict(a: np.ndarray, b: np.ndarray, margin: float) -> str:

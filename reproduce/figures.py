@@ -205,10 +205,10 @@ def draw_kept(results: Results) -> Figure | None:
         for k, method in enumerate(claims.METHODS):
             if (method, schedule) not in sweep:
                 continue
-            points = {0.0: (1.0, 0.0)} | sweep[method, schedule]  # with nothing lost, every method is MADDPG
+            points = {0.0: curves.Share(1, 1, 1)} | sweep[method, schedule]  # with nothing lost, every method is MADDPG
             rates = np.array(list(points)) + 0.004 * (k - 3)  # a little apart, so that no bar hides another
-            share, half = 100 * np.array(list(points.values())).T
-            axes.errorbar(rates, share, half, label=method, capsize=2, **style(k))
+            share, low, high = 100 * np.array(list(points.values())).T
+            axes.errorbar(rates, share, [share - low, high - share], label=method, capsize=2, **style(k))
         axes.axhline(90, color=GREY, linestyle=":", linewidth=1)
         axes.set(
             title=f"Schedule of updates: {claims.SCHEDULES[schedule]}",
@@ -264,10 +264,11 @@ def draw_yours(results: Results, world: str, yours: list[str]) -> Figure | None:
 
 def draw_all(results: Results, yours: list[str]) -> dict[str, Figure]:
     """Every figure that has something to show, by the name of its file."""
-    figures = {name: draw_curves(results, panels) for name, panels in learning_curves().items()}
-    figures["heavy_loss"] = draw_curves(results, heavy_loss(results))
-    figures["fig7"] = draw_time(results)
-    figures["kept"] = draw_kept(results)
+    ours = {run: result for run, result in results.items() if run not in yours}
+    figures = {name: draw_curves(ours, panels) for name, panels in learning_curves().items()}
+    figures["heavy_loss"] = draw_curves(ours, heavy_loss(ours))
+    figures["fig7"] = draw_time(ours)
+    figures["kept"] = draw_kept(ours)
     for world in sorted({results[run].world for run in yours}):
         name = "yours_" + re.sub(r"\W+", "_", world)
         while name.lower() in map(str.lower, figures):  # two worlds may differ only in punctuation

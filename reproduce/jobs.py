@@ -1,4 +1,4 @@
-"""Carry out the list of runs that run_all.sh prints, on this machine or on Slurm, and then plot them.
+"""run_all.sh: carry out the experiments, on this machine or on Slurm, and then plot them.
 
     OUT/PROTOCOL/NAME/    a run folder; once it has finished, policy.pt replaces its far larger checkpoint
     OUT/PROTOCOL/logs/    what each run printed
@@ -9,8 +9,10 @@ Whether a run is done is read from its folder alone, so the list can be stopped 
 
 import dataclasses
 import json
+import math
 import multiprocessing.forkserver
 import os
+import queue
 import runpy
 import shlex
 import shutil
@@ -19,105 +21,68 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated
 
 import psutil
 import torch
 import tyro
 
-import baselines_offpolicy
-import baselines_onpolicy
 import ia_marl
-import informarl
 import play
 import runlog
+from reproduce import experiments
+from reproduce.experiments import Job
 from runlog import UserError
-
-GB_PER_JOB = 5  # ten seeds of tag with five predators, the largest run of the list
 
 # The states of a job. Any other text says why it cannot be run.
 DONE = "done"
 TO_DO = "to do"
 WAITING = "waiting"  # for the runs that it needs
 
+ONLY_HELP = f"experiments to run, parted by commas (default: all): {', '.join(experiments.EXPERIMENTS)}"
+
 
 @dataclasses.dataclass
 class Args:
-    """Read lines of NAME SCRIPT FLAGS: the runs to do, an empty line, and all runs. Call this through run_all.sh."""
+    """Reproduce both papers, then draw every figure and table (docs/reproducing.md)."""
 
-    protocol: str
-    """the subfolder of --out that holds the runs"""
+    quick: bool = False
+    """a smoke run of everything, in minutes"""
+    few_seeds: bool = False
+    """three seeds where ten are slow"""
+    only: Annotated[list[str], tyro.conf.UseAppendAction, tyro.conf.arg(help=ONLY_HELP)] = dataclasses.field(
+        default_factory=list
+    )
     out: Path = Path("runs/all")
     """where runs, figures and tables go"""
     jobs: int | None = None
-    """runs at once"""
+    """runs at once (default: one for each core, if memory allows)"""
+    fast_matmul: bool = False
+    """train MADDPG in bfloat16"""
     slurm: bool = False
     """submit job arrays in place of running here"""
     dry_run: bool = False
     """list what is left to do, and stop"""
-    task: int | None = None
-    """within a Slurm job: do this line alone, or with -1 only the report"""
-
-
-class Job(NamedTuple):
-    """One line of the list. It trains a run, or, if its script is play, tests a finished one."""
-
-    name: str
-    script: str
-    flags: list[str]
-
-    def value_of(self, flag: str, default: str = "") -> str:
-        if flag not in self.flags:
-            return default
-        return self.flags[self.flags.index(flag) + 1]
-
-    def settings(self) -> ia_marl.Args | informarl.Args | play.Args:
-        """Its flags as its script parses them today, defaults included."""
-        recipe = self.value_of("--recipe", "tuned")
-        schema: type[ia_marl.Args | informarl.Args | play.Args]
-        if self.script == "play":
-            schema = play.Args
-        elif self.script == "ia_marl":
-            schema = ia_marl.RECIPES[recipe]
-        elif self.script == "informarl":
-            schema = informarl.RECIPES[recipe]
-        elif self.script == "baselines_onpolicy":
-            schema = baselines_onpolicy.flags(self.value_of("--algo"), recipe)
-        else:
-            schema = baselines_offpolicy.flags(self.value_of("--algo"), recipe)
-        return tyro.cli(schema, args=self.flags)
-
-    def inputs(self) -> list[str]:
-        """The runs that must finish first: its opponents, or the run that it tests."""
-        return [flag.removesuffix("/policy.pt") for flag in self.flags if flag.endswith("/policy.pt")]
-
-    def fingerprint(self, root: Path) -> str:
-        """The scores of its inputs. Other opponents under the same names would have other scores."""
-        scores = []
-        for name in self.inputs():
-            summary = json.loads((root / name / "summary.json").read_text())
-            scores.append(summary["eval"])
-        return str(scores)
-
-    def log(self, root: Path) -> Path:
-        return root / "logs" / (self.name.replace("/", "_") + ".log")
-
-
-def parse(text: str) -> list[Job]:
-    """The jobs of a list, in its order. A line that comes twice counts once."""
-    jobs = []
-    for line in text.splitlines():
-        if line.strip():
-            name, script, *flags = line.split()
-            job = Job(name, script.removesuffix(".py"), flags)
-            if job not in jobs:
-                jobs.append(job)
-    return jobs
 
 
 # What is left to do
+
+
+def log_of(job: Job, root: Path) -> Path:
+    return root / "logs" / (job.name.replace("/", "_") + ".log")
+
+
+def fingerprint(job: Job, root: Path) -> str:
+    """The scores of a job's inputs. Other opponents under the same names would have other scores."""
+    scores = []
+    for name in job.inputs():
+        summary = json.loads((root / name / "summary.json").read_text())
+        scores.append(summary["eval"])
+    return str(scores)
 
 
 def state_of(job: Job, root: Path) -> str:
@@ -137,7 +102,7 @@ def state_of(job: Job, root: Path) -> str:
     changed = runlog.differences(stored_flags, args, extending=False)
     if changed:
         return f"its folder has other settings ({changed}). Move it away, or choose another --out."
-    if job.inputs() and (root / f"{job.name}.opponents").read_text() != job.fingerprint(root):
+    if job.inputs() and (root / f"{job.name}.opponents").read_text() != fingerprint(job, root):
         return "it was scored against other opponents. Move its folder away."
 
     if not (folder / "summary.json").exists():
@@ -162,6 +127,9 @@ def states(jobs: list[Job], root: Path) -> dict[str, str]:
     return state
 
 
+# What a job needs
+
+
 def rough_seconds(job: Job) -> float:
     """A rule of thumb for one core of the machine of docs/speed.md: a step costs some microseconds for each agent."""
     args = job.settings()
@@ -176,16 +144,33 @@ def rough_seconds(job: Job) -> float:
             microseconds *= 2
         if args.recipe == "paper":
             microseconds *= 4
-    steps = args.num_seeds * int(args.total_timesteps or 0)  # run_all.sh states the length of every IA-MARL run
+    steps = args.num_seeds * int(args.total_timesteps or 0)  # experiments.py states the length of every IA-MARL run
     return 1 + steps * microseconds / 1e6
+
+
+def gigabytes(job: Job) -> int:
+    """The memory to set aside for a job. Beyond torch and the networks, that is its replay buffer."""
+    args = job.settings()
+    replay = 0.0
+    if isinstance(args, ia_marl.Args):
+        world, _ = ia_marl.make_env(args, 1)
+        smallest = ia_marl.Replay(1, 1, len(world.names), max(world.obs_sizes), max(world.action_sizes))
+        bytes_per_row = smallest.rows[0].nbytes + smallest.usable[0].nbytes + smallest.queue[0].nbytes
+        rows = ia_marl.replay_capacity(args, world, int(args.total_timesteps or 0), ia_marl.pretraining_length(args))
+        replay = args.num_seeds * rows * bytes_per_row / 1e9
+    elif job.script == "baselines_offpolicy" and not isinstance(args, play.Args):
+        replay = 0.01 * args.num_seeds * args.num_agents**2  # every agent stores what it reads of every other
+    return math.ceil(1.5 + 1.1 * replay)
 
 
 # Doing one job
 
 
-def work(job: Job, root: Path) -> None:
+def work(job: Job, root: Path, gpu: str | None = None) -> None:
     """Become the job's script, as if a user had typed its command in `root`."""
-    with job.log(root).open("a") as log:
+    if gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    with log_of(job, root).open("a") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
     os.chdir(root)
@@ -200,7 +185,7 @@ def work(job: Job, root: Path) -> None:
         runlog.cli(store_scores, play.Args)
         return
     if job.inputs():
-        (root / f"{job.name}.opponents").write_text(job.fingerprint(root))
+        (root / f"{job.name}.opponents").write_text(fingerprint(job, root))
     sys.argv = [job.script, *job.flags, "--run-dir", job.name, "--resume"]
     runpy.run_module(job.script, run_name="__main__", alter_sys=True)
     keep_only_policy(root / job.name)
@@ -223,6 +208,14 @@ def keep_only_policy(folder: Path) -> None:
 # Doing them all. A stage is a list of jobs that need only the stages before it.
 
 
+def gpus() -> list[str]:
+    """The GPUs that this process may use, as CUDA_VISIBLE_DEVICES names them."""
+    count = torch.cuda.device_count()
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return os.environ["CUDA_VISIBLE_DEVICES"].split(",")[:count]
+    return [str(number) for number in range(count)]
+
+
 def run_here(stages: list[list[Job]], jobs: list[Job], root: Path, at_once: int) -> None:
     """Each job is a process of its own, so a crash ends only that one. They fork from one that has imported torch."""
     context = multiprocessing.get_context("forkserver")
@@ -232,6 +225,12 @@ def run_here(stages: list[list[Job]], jobs: list[Job], root: Path, at_once: int)
     context.set_forkserver_preload(slow_imports)
     stopping = threading.Event()
 
+    # There is a seat for each job that may run at once, and the seats are dealt out among the GPUs.
+    devices: list[str | None] = [*gpus()] or [None]
+    seats: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+    for seat in range(at_once):
+        seats.put(devices[seat % len(devices)])
+
     def stop(number: int, frame: object) -> None:
         stopping.set()
         for child in multiprocessing.active_children():
@@ -240,11 +239,13 @@ def run_here(stages: list[list[Job]], jobs: list[Job], root: Path, at_once: int)
     def run(job: Job) -> None:
         if stopping.is_set():
             return
-        child = context.Process(target=work, args=(job, root))
+        gpu = seats.get()
+        child = context.Process(target=work, args=(job, root, gpu))
         child.start()
         if stopping.is_set():  # the signal came while it was starting
             child.terminate()
         child.join()
+        seats.put(gpu)
         outcome = "done" if child.exitcode == 0 else "FAILED"
         if stopping.is_set():
             outcome = "stopped"
@@ -266,22 +267,37 @@ def run_here(stages: list[list[Job]], jobs: list[Job], root: Path, at_once: int)
         sys.exit(130)
 
 
-def submit(stages: list[list[Job]], jobs: list[Job], listing: str, root: Path) -> None:
-    """One Slurm array for each stage, then the report. A pre-empted task is requeued, and resumes from its checkpoint."""
-    # Each task starts this module again, with the same list and the number of its own line.
-    with tempfile.NamedTemporaryFile("w", dir=root / "logs", prefix="list_", suffix=".txt", delete=False) as file:
-        file.write(listing)
-    project = shlex.quote(str(Path(__file__).resolve().parents[1]))
-    command = [sys.executable, "-P", "-m", "reproduce.jobs", f"--protocol={root.name}", f"--out={root.parent}"]
-
-    def sbatch(task: str, options: list[str]) -> str:
-        """Submit one job, and return its number."""
-        # The settings are directives and not options, so that SBATCH_MEM_PER_NODE and its like can override them.
-        script = f"""#!/bin/sh
-#SBATCH --job-name=run_all --requeue --mem={GB_PER_JOB}G --open-mode=append
+# A Slurm task. The settings are directives and not options, so that SBATCH_TIMELIMIT and its like can override them.
+# Slurm requeues a task that is pre-empted, but not one that runs out of time. So two minutes before its limit the task
+# gets the signal USR1, has its run save a checkpoint, and requeues itself.
+TASK = """#!/bin/sh
+#SBATCH --job-name=run_all --mem={gigabytes}G --time={minutes} --signal=B:USR1@120 --requeue --open-mode=append
 export OMP_NUM_THREADS=1 PYTHONPATH={project}"${{PYTHONPATH:+:$PYTHONPATH}}"
-exec {shlex.join(command)} --task={task} < {shlex.quote(file.name)}
+{command} &
+run=$!
+trap 'kill $run; wait $run; scontrol requeue $SLURM_JOB_ID' USR1
+trap 'wait $run' TERM
+wait $run
 """
+
+
+def minutes(job: Job) -> int:
+    """A time limit with room for a slow node. It is at most four hours, which few partitions refuse."""
+    needed = 5 + 2 * rough_seconds(job) / 60
+    return next((limit for limit in (15, 60) if needed <= limit), 240)
+
+
+def submit(stages: list[list[Job]], jobs: list[Job], all_jobs: list[Job], root: Path) -> None:
+    """Stage by stage, one Slurm array for each size of job. Then the report."""
+    with tempfile.NamedTemporaryFile("w", dir=root / "logs", prefix="list_", suffix=".json", delete=False) as file:
+        json.dump([jobs, all_jobs], file)
+    project = shlex.quote(str(Path(__file__).resolve().parents[1]))
+    start = "import sys; from reproduce import jobs; jobs.task(*sys.argv[1:])"
+    command = shlex.join([sys.executable, "-P", "-c", start, file.name])
+
+    def sbatch(number: str, gigabytes: int, minutes: int, options: list[str]) -> str:
+        """Submit one job, and return its number."""
+        script = TASK.format(gigabytes=gigabytes, minutes=minutes, project=project, command=f"{command} {number}")
         call = ["sbatch", "--parsable", f"--chdir={root / 'logs'}", *options]
         answer = subprocess.run(call, input=script, text=True, capture_output=True, check=False)
         if answer.returncode != 0:
@@ -291,12 +307,29 @@ exec {shlex.join(command)} --task={task} < {shlex.quote(file.name)}
 
     after: list[str] = []
     for stage in stages:
-        lines = ",".join(str(jobs.index(job)) for job in stage)
-        number = sbatch("$SLURM_ARRAY_TASK_ID", [f"--array={lines}", *after])
-        print(f"Submitted job {number}: {len(stage)} runs")
-        after = [f"--dependency=afterany:{number}"]
-    number = sbatch("-1", after)
+        by_size = defaultdict(list)
+        for job in stage:
+            by_size[gigabytes(job), minutes(job)].append(str(jobs.index(job)))
+        arrays = []
+        for (memory, time), numbers in by_size.items():
+            arrays.append(sbatch("$SLURM_ARRAY_TASK_ID", memory, time, [f"--array={','.join(numbers)}", *after]))
+            print(f"Submitted job {arrays[-1]}: {len(numbers)} runs of {memory} GB and {time} minutes")
+        after = [f"--dependency=afterany:{':'.join(arrays)}"]
+    number = sbatch("report", 2, 15, after)
     print(f"Submitted job {number}: the report, {root}/logs/slurm-{number}.out")
+
+
+def task(listing: str, number: str) -> None:
+    """Within a Slurm job: do that job of the submitted list, or write the report."""
+    root = Path(listing).parents[1]
+    jobs, all_jobs = ([Job(*job) for job in part] for part in json.loads(Path(listing).read_text()))
+    if number == "report":
+        finish(jobs, all_jobs, root)
+        return
+    job = jobs[int(number)]
+    inputs = [other for other in all_jobs if other.name in job.inputs()]
+    if states([job, *inputs], root)[job.name] == TO_DO:
+        work(job, root)
 
 
 def why_not_done(job: Job, state: str, root: Path) -> str:
@@ -305,7 +338,7 @@ def why_not_done(job: Job, state: str, root: Path) -> str:
     if state != TO_DO:
         return state
     # It failed, and the last line that it printed says why.
-    log = job.log(root)
+    log = log_of(job, root)
     lines = log.read_text(errors="replace").splitlines() if log.exists() else []
     last_line = lines[-1] if lines else "it did not finish"
     return f"{last_line} (see {log})"
@@ -330,13 +363,14 @@ def finish(jobs: list[Job], all_jobs: list[Job], root: Path) -> None:
         sys.exit(message)
 
 
-def room_for_jobs() -> int:
-    """How many jobs this machine can run at once."""
+def room_for(jobs: list[Job]) -> int:
+    """How many of these jobs this machine can run at once, even if they are the largest."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    free_gb = psutil.virtual_memory().available / 1e9
-    room = min(cores, int(free_gb / GB_PER_JOB))
-    if torch.cuda.is_available():
-        room = min(room, 4)
+    free = psutil.virtual_memory().available / 1e9
+    largest_first = sorted(map(gigabytes, jobs), reverse=True)
+    room = min(cores, sum(total <= free for total in accumulate(largest_first)))
+    if gpus():
+        room = min(room, 4 * len(gpus()))
     return max(room, 1)
 
 
@@ -348,32 +382,14 @@ def duration(seconds: list[float], at_once: int) -> str:
     return f"{minutes:.1f} minutes"
 
 
-def main(args: Args) -> None:
-    runlog.require(args, "jobs", "above 0", lambda x: x > 0)
-    if args.slurm and not shutil.which("sbatch"):
-        raise UserError("--slurm needs Slurm's sbatch, which is not on the PATH. Leave it out to run here.")
-    root = args.out.expanduser().resolve() / args.protocol
-    listing = sys.stdin.read()
-    jobs = parse(listing.split("\n\n")[0])  # those of the chosen experiments
-    all_jobs = parse(listing)
-
-    # Within a Slurm job.
-    if args.task == -1:
-        finish(jobs, all_jobs, root)
-        return
-    if args.task is not None:
-        job = jobs[args.task]
-        inputs = [other for other in all_jobs if other.name in job.inputs()]
-        if states([job, *inputs], root)[job.name] == TO_DO:
-            work(job, root)
-        return
-
+def carry_out(jobs: list[Job], all_jobs: list[Job], root: Path, args: Args) -> None:
+    """Do the chosen `jobs`. The report also shows any others that an earlier call has finished."""
     # Say what is left. The longest jobs go first, so that the cores end together.
     state = states(jobs, root)
     left = [job for job in jobs if state[job.name] in (TO_DO, WAITING)]
     seconds = {job.name: rough_seconds(job) for job in left}
     left.sort(key=lambda job: seconds[job.name], reverse=True)
-    at_once = args.jobs or room_for_jobs()
+    at_once = args.jobs or room_for(left)
     if args.slurm:
         estimate = f"{duration(list(seconds.values()), len(jobs))}, once Slurm runs them all at once"
     else:
@@ -392,11 +408,31 @@ def main(args: Args) -> None:
     dependent = [job for job in left if job.inputs()]
     stages = [stage for stage in (independent, dependent) if stage]
     if args.slurm:
-        submit(stages, jobs, listing, root)
+        submit(stages, jobs, all_jobs, root)
         return
     if stages:
         run_here(stages, jobs, root, at_once)
     finish(jobs, all_jobs, root)
+
+
+def main(args: Args) -> None:
+    runlog.require(args, "jobs", "above 0", lambda x: x > 0)
+    if args.slurm and not shutil.which("sbatch"):
+        raise UserError("--slurm needs Slurm's sbatch, which is not on the PATH. Leave it out to run here.")
+    chosen = [name for value in args.only for name in value.replace(",", " ").split() or [value]]
+    for name in chosen:
+        if name not in experiments.EXPERIMENTS:
+            raise UserError(f"There is no experiment {name!r}. Choose from: {', '.join(experiments.EXPERIMENTS)}.")
+
+    name = "full"
+    if args.few_seeds:
+        name = "few-seeds"
+    if args.quick:
+        name = "quick"
+    protocol = experiments.PROTOCOLS[name]._replace(fast_matmul=args.fast_matmul)
+    all_jobs = experiments.jobs_of(experiments.EXPERIMENTS, protocol)
+    jobs = experiments.jobs_of(chosen, protocol) if chosen else all_jobs
+    carry_out(jobs, all_jobs, args.out.expanduser().resolve() / name, args)
 
 
 if __name__ == "__main__":

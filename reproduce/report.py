@@ -6,46 +6,19 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import runlog
-from reproduce import claims, curves, figures
-from reproduce.claims import final, plus_minus, seeds, title
+from reproduce import claims, compare, curves, experiments, figures
+from reproduce.claims import final, plus_minus, seeds, title, with_range
 from reproduce.curves import Results
 from runlog import UserError
 
-SIGNATURE = "<!-- Written by plot.py."  # a page that begins otherwise is someone's own, and is never replaced
+SIGNATURE = "Written by plot.py."  # a page that begins otherwise is someone's own, and is never replaced
 # The scores of a navigation run, each with its format.
 NAVIGATION = {"return": ".1f", "completion_time": ".3f", "collisions_per_agent": ".2f", "success_rate": ".1%"}
-# Published runs that run_all.sh no longer makes, with their labels.
-RETIRED = {
-    "pairs1_residual_p0.4_every100_bursts5": "p = 0.4 in bursts of 5",
-    "pairs2_residual_p0.4_every100": "p = 0.4",
-    "tag5_residual_p0.3_every100": "p = 0.3",
-    "tag5_residual_p0.3_every100_nomask": "p = 0.3, with `--update-rule all`",
-}
 EARLIER_SETTINGS = (
     "both learning rates 0.003 (but 0.01, with noise 0.3, for DDPG on speaker-listener), a discount of 0.95, batches of 1024,"
     " the paper's slowed schedule unless marked as every 100 steps, observations as they come, weights as `nn.Linear` draws"
     " them, and GAIN as in the paper, with 4,000 pre-training episodes unless marked otherwise"
 )
-# The names of the other runs that a table reads, or that others are scored against.
-OTHER_NAMES = (
-    r"tag\d_fixed(predators|prey)",
-    r"pairs\d+_heavy_maddpg",
-    r"target(3|7|10)_informarl",
-    r"target3_informarl_paper",
-    r"target3_(rvdn|rqmix)_(interpolate|drop)_p0\.4",
-    r"(coverage|formation|line)[35]_informarl",
-    r"(coverage|formation|line)[37]_rmappo",
-)
-
-
-def is_listed(run: str) -> bool:
-    """Whether a figure or table has a place for a run of this name. Any other run is the user's own."""
-    for panels in figures.learning_curves().values():
-        if any(run in panel.runs.values() for panel in panels):
-            return True
-    if claims.HEAVY.fullmatch(run) or claims.SWEPT.fullmatch(run) or run in RETIRED:
-        return True
-    return any(re.fullmatch(pattern, run) for pattern in OTHER_NAMES)
 
 
 # Tables
@@ -67,7 +40,7 @@ def cell(results: Results, run: str, metric: str, style: str = ".1f") -> str:
 
 
 def kept_cell(results: Results, run: str, lossless: str) -> str:
-    return plus_minus(claims.kept(results[run], results[lossless]), ".0%")
+    return with_range(claims.kept(results[run], results[lossless]), ".0%")
 
 
 def verdict_table(rows: list[claims.Claim]) -> str:
@@ -93,7 +66,7 @@ def heavy_loss_table(results: Results) -> str:
 def retired_table(results: Results) -> str:
     """With its introduction, since both are left out if there are no such runs."""
     rows = []
-    for run, loss in RETIRED.items():
+    for run, loss in experiments.RETIRED.items():
         world = run.split("_")[0]
         lossless = f"{world}_maddpg"
         if run in results and lossless in results:
@@ -120,7 +93,7 @@ def sweep_table(results: Results) -> str:
         for schedule, words in claims.SCHEDULES.items():
             if (method, schedule) in sweep:
                 kept = sweep[method, schedule]
-                cells = [plus_minus(kept[p], ".0%") if p in kept else "" for p in rates]
+                cells = [with_range(kept[p], ".0%") if p in kept else "" for p in rates]
                 rows.append([f"`{method}`", words, *cells])
     return table(["Method", "Schedule of updates", *(f"p = {p}" for p in rates)], rows)
 
@@ -133,7 +106,7 @@ def imputation_table(results: Results) -> str:
         if residual is not None and gain is not None:
             errors = [plus_minus(curves.interval(x), ".3f") for x in (residual, gain)]
             ratio = curves.kept(residual, gain, floor=0)
-            rows.append([str(p), *errors, plus_minus(ratio, ".2f")])
+            rows.append([str(p), *errors, with_range(ratio, ".2f")])
     return table(["p", "`residual`", "`gain`", "Ratio"], rows)
 
 
@@ -185,7 +158,7 @@ def transfer_table(results: Results) -> str:
 
 def task_table(results: Results) -> str:
     rows = []
-    for task in claims.TASKS:
+    for task in experiments.TASKS:
         for size in 3, 7:
             informarl = four_means(results, f"{task}3_informarl", f"tested{size}/")
             rmappo = four_means(results, f"{task}{size}_rmappo")
@@ -196,7 +169,7 @@ def task_table(results: Results) -> str:
 
 def coordination_table(results: Results) -> str:
     rows = []
-    for task in claims.TASKS:
+    for task in experiments.TASKS:
         run = f"{task}5_informarl"
         for size in range(3, 8):
             settled = final(results, run, f"tested{size}/settled_rate")
@@ -210,7 +183,7 @@ def coordination_table(results: Results) -> str:
 
 def rule_note(results: Results) -> str:
     """One line that says which of our runs on Coverage, Formation and Line had their places picked by the rule."""
-    runs = [run for run in results if run.startswith(claims.TASKS) and is_listed(run) and "5_" not in run]
+    runs = [run for run in results if run.startswith(experiments.TASKS) and "5_" not in run]
     by_rule = sorted(run for run in runs if curves.LEARNT not in results[run].final)
     if not by_rule:
         return ""
@@ -223,7 +196,7 @@ def rule_note(results: Results) -> str:
 
 def settings_note(results: Results) -> str:
     """One line that says which of our IA-MARL runs were made before recipes, if any were. Heavy loss has no such runs."""
-    runs = [run for run in results if run.startswith(("pairs", "tag")) and "_heavy_" not in run and is_listed(run)]
+    runs = [run for run in results if run.startswith(("pairs", "tag")) and "_heavy_" not in run]
     newer = sorted(run for run in runs if curves.HAS_RECIPE in results[run].final)
     if len(newer) == len(runs):
         return ""
@@ -243,7 +216,7 @@ def page(results: Results, drawn: list[str], smoke: bool) -> str:
     swept = [run for run in results if claims.SWEPT.fullmatch(run)]
     transferred = [f"{world}_informarl" for world in ("target3", "target7", "target10", "coverage3", "formation3", "line3")]
     baselines = claims.BASELINES | {"InforMARL, `paper`": "informarl_paper"}
-    text = f"""{SIGNATURE} Edit reproduce/report.py, not this page. -->
+    text = f"""<!-- {SIGNATURE} Edit reproduce/report.py, not this page. -->
 # Results
 
 {warning}
@@ -253,6 +226,7 @@ interval. Curves show the same on fewer episodes, and leave out GAIN's pre-train
 
 The *floor* is the score of a listener that ignores messages or, in tag, of random predators against the fixed prey.
 The *gain* is how far MADDPG ends above the floor when nothing is lost. A method that gets half as far *keeps* 50%.
+Such a share comes with Fieller's 95% interval, if the seeds bound it.
 
 ## How a claim is judged
 
@@ -263,6 +237,7 @@ at this number of seeds.
 One method *beats* another if it scores higher. It *matches* the other if it falls short by less than a margin, and
 *trails* if it falls short by more. The margin is a tenth of the gain, of lossless MADDPG's return as prey, or of a
 completion time. For a return in navigation it is 2%, the widest gap in the InforMARL slides' own table of transfer.
+An undecided *beats* is not reproduced if its whole interval lies within that margin, since the two methods then tie.
 
 Nothing corrects for the number of claims. Two methods meet the same test episodes, seed for seed. Welch's interval
 ignores that, so it errs towards *undecided*.
@@ -273,7 +248,7 @@ ignores that, so it errs towards *undecided*.
 
 Each method's column gives the share of the gain that it keeps under the default recipe. No imputer is pre-trained.
 `drop` has none, and learns from complete steps alone. All update equally often. `bash run_all.sh --only
-heavy_loss` makes these runs; with `--few-seeds`, `drop` and `interpolate` have three seeds.
+heavy_loss` makes these runs, of 600,000 steps each. Where two numbers of seeds are given, `drop` and `interpolate` have the smaller.
 
 {heavy_loss_table(results)}
 
@@ -346,7 +321,7 @@ reward / completion time / collisions / success, each a mean over {seeds(results
 ### Learnt coordination
 
 Here the network chooses each agent's place. One policy for each task is trained with 5 agents for 400,000 steps. The
-cells are means over {seeds(results, *(f"{task}5_informarl" for task in claims.TASKS))} seeds.
+cells are means over {seeds(results, *(f"{task}5_informarl" for task in experiments.TASKS))} seeds.
 
 {coordination_table(results)}
 
@@ -368,7 +343,7 @@ for 1,000 episodes of one seed.
 """
     yours = sorted(name for name in drawn if name.startswith("yours"))
     if yours:
-        text += "\n## Your runs\n\n"
+        text += "\n## Your runs\n\n[compare.md](compare.md) judges them against ours.\n\n"
         if settings_note(results):
             text += "Our IA-MARL curves here have [earlier settings](#ia-marl) than today's defaults.\n\n"
         text += show(*yours)
@@ -379,21 +354,14 @@ def check(results: Results, out: Path) -> None:
     """Refuse what would mislead, or would destroy something in `out`."""
     if not results:
         raise UserError("Give at least one finished run folder, or a curves.csv.")
-    old_page = out / "results.md"
-    if old_page.exists() and not old_page.read_bytes().startswith(SIGNATURE.encode()):
-        raise UserError(f"{old_page} was not written by plot.py, and would be replaced. Choose another --out.")
+    for name in "results.md", "compare.md", "compare.tex":
+        if (out / name).exists() and SIGNATURE.encode() not in (out / name).read_bytes()[:40]:
+            raise UserError(f"{out / name} was not written by plot.py, and would be replaced. Choose another --out.")
     old_table = out / "curves.csv"
     if old_table.exists():
         lost = curves.read([old_table]).keys() - results.keys()
         if lost:
             raise UserError(f"{old_table} holds other runs, such as {min(lost)}. Give it as an input too, or change --out.")
-    for run in filter(is_listed, results):
-        named_world = run.split("_")[0]
-        if "fixed" in run:  # tag's fixed opponents are scored against each other
-            named_world += " self-play"
-        world = results[run].world
-        if world != named_world:
-            raise UserError(f"{run} is the name of one of run_all.sh's runs, but it is a run of {world}. Rename it.")
 
 
 def write(inputs: Iterable[str | Path], out: Path, pdf: bool = False) -> None:
@@ -401,16 +369,16 @@ def write(inputs: Iterable[str | Path], out: Path, pdf: bool = False) -> None:
     results = curves.read(inputs)
     check(results, out)
 
-    yours = []
-    smoke = False
-    for run, result in results.items():
-        if not is_listed(run):
-            yours.append(run)
-        elif "eval_episodes" in result.final and result.final["eval_episodes"][0] < 100:  # run_all.sh --quick has 10
-            smoke = True
+    ours = {run: result for run, result in results.items() if run in experiments.NAMES}
+    yours = {run: result for run, result in results.items() if run not in ours}
+    smoke = any(result.final.get("eval_episodes", [100])[0] < 100 for result in ours.values())  # --quick has 10
 
-    drawn = figures.draw_all(results, yours)
-    text = page(results, list(drawn), smoke)
+    drawn = figures.draw_all(results, list(yours))
+    pages = {"curves.csv": curves.as_table(results), "results.md": page(ours, list(drawn), smoke)}
+    if yours:
+        tables = compare.tables(ours, yours)
+        pages["compare.md"] = f"<!-- {SIGNATURE} -->\n{compare.as_markdown(tables)}"
+        pages["compare.tex"] = f"% {SIGNATURE}\n{compare.as_latex(tables)}"
     fix = "Free some space, or choose another --out."
     try:
         (out / "figures").mkdir(parents=True, exist_ok=True)
@@ -423,8 +391,7 @@ def write(inputs: Iterable[str | Path], out: Path, pdf: bool = False) -> None:
     except OSError as error:
         raise UserError(f"Could not write the figures in {out}: {error}. {fix}") from error
     # A failed write leaves the old table whole. It may have been an input, and the only copy of its runs.
-    with runlog.replacing(out / "curves.csv", fix=fix) as file:
-        file.write(curves.as_table(results))
-    with runlog.replacing(out / "results.md", fix=fix) as file:
-        file.write(text)
-    print(f"Wrote {out / 'results.md'}, {out / 'curves.csv'} and {len(drawn)} figures in {out / 'figures'}")
+    for name, text in pages.items():
+        with runlog.replacing(out / name, fix=fix) as file:
+            file.write(text)
+    print(f"Wrote {', '.join(pages)} and {len(drawn)} figures in {out}")

@@ -1,11 +1,13 @@
 """run_all.sh, and the statistics, tables and figures that come out of it."""
 
 import contextlib
+import dataclasses
 import errno
 import io
 import json
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,6 +15,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,15 +25,15 @@ from scipy import stats
 import ia_marl
 import plot
 import runlog
-from reproduce import claims, curves, figures, jobs, report
+from reproduce import claims, compare, curves, experiments, figures, jobs, report
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED = ROOT / "docs" / "curves.csv"
 TIMES = [f"seconds_per_25000_steps/{part}" for part in ("sampling", "learning", "imputer_training", "imputing")]
 
 
-def run_all(*flags, python=sys.executable, cwd=None, **variables):
-    environment = os.environ | {"PYTHON": str(python), "CUDA_VISIBLE_DEVICES": ""} | variables
+def run_all(*flags, cwd=None, **variables):
+    environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""} | variables
     return subprocess.run(["bash", ROOT / "run_all.sh", *flags], env=environment, cwd=cwd, text=True, capture_output=True)
 
 
@@ -40,11 +43,12 @@ def executable(path, script):
     return path
 
 
-@pytest.fixture
-def listing(tmp_path):
-    """What run_all.sh, given some flags, hands over to reproduce/jobs.py."""
-    reader = executable(tmp_path / "reader", "cat")
-    return lambda *flags: run_all(*flags, python=reader).stdout
+def listing(*only, protocol="full"):
+    return experiments.jobs_of(only or experiments.EXPERIMENTS, experiments.PROTOCOLS[protocol])
+
+
+def job(name, flags):
+    return experiments.Job(name, "ia_marl", flags.split())
 
 
 @pytest.fixture
@@ -53,11 +57,10 @@ def carry_out(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
-    def call(text, root, **options):
-        monkeypatch.setattr(sys, "stdin", io.StringIO(text))
+    def call(chosen, root, every=None, **options):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             try:
-                jobs.main(jobs.Args(root.name, root.parent, **options))
+                jobs.carry_out(chosen, every or chosen, root, jobs.Args(**options))
             except SystemExit as stop:
                 return printed.getvalue(), stop.code
         return printed.getvalue(), None
@@ -65,10 +68,9 @@ def carry_out(monkeypatch):
     return call
 
 
-def test_the_list_has_one_command_for_each_name_and_is_all_that_the_figures_and_claims_read(listing):
-    names = [job.name for job in jobs.parse(listing()) if job.script != "play"]
+def test_the_list_has_one_command_for_each_name_and_is_all_that_the_figures_and_claims_read():
+    names = [job.name for job in listing() if job.script != "play"]
     assert len(names) == len(set(names))
-    assert all(report.is_listed(name) for name in names)
     for panels in figures.learning_curves().values():
         for panel in panels:
             assert set(panel.runs.values()) <= set(names)
@@ -85,8 +87,8 @@ def test_the_list_has_one_command_for_each_name_and_is_all_that_the_figures_and_
     assert "not run" in report.page({}, [], False)
 
 
-def test_a_name_stands_for_its_flags(listing):
-    by_name = {job.name: job for job in jobs.parse(listing())}
+def test_a_name_stands_for_its_flags():
+    by_name = {job.name: job for job in listing()}
     tag = by_name["tag4_gain_p0.3_pre10000"].settings()
     assert (tag.env_id, tag.num_predators, tag.p_missing, tag.pretrain_episodes, tag.num_seeds) == ("tag", 4, 0.3, 10000, 10)
     assert [by_name[path.split("/")[0]].settings().critic for path in tag.against] == ["central", "local"]
@@ -103,11 +105,10 @@ def test_a_name_stands_for_its_flags(listing):
     assert (team.env_id, team.num_agents, team.num_seeds) == ("target", 10, 5)
 
 
-def test_a_failure_stops_nothing_and_a_second_call_skips_or_refuses(listing, carry_out, tmp_path, monkeypatch):
+def test_a_failure_stops_nothing_and_a_second_call_skips_or_refuses(carry_out, tmp_path, monkeypatch):
     root = tmp_path / "my results $HOME" / "quick"
     pair, tag = "pairs1_gain_p0.1_pre10000", "tag3_gain_p0.1_pre10000"
-    lines = listing("--quick", "--only", "fig7").split("\n\n")[0].splitlines()
-    text = "\n".join(line for line in lines if not line.startswith("tag4"))  # these two runs, and tag's opponents
+    chosen = [job for job in listing("fig7", protocol="quick") if "tag4" not in job.name]  # these two, and tag's opponents
 
     def plotted():
         return curves.read([root / "curves.csv"]).keys()
@@ -115,7 +116,7 @@ def test_a_failure_stops_nothing_and_a_second_call_skips_or_refuses(listing, car
     (root / pair).mkdir(parents=True)
     blocker = root / pair / "notes.txt"
     blocker.write_text("mine")
-    printed, failure = carry_out(text, root)
+    printed, failure = carry_out(chosen, root)
     assert printed.startswith("4 of 4 runs to do")
     assert "1 of 4 runs failed" in failure and "not empty" in failure
     assert blocker.read_text() == "mine"
@@ -130,24 +131,24 @@ def test_a_failure_stops_nothing_and_a_second_call_skips_or_refuses(listing, car
     settings_file.write_text(json.dumps(json.loads(settings) | {"tau": 0.5}))  # as if its default had changed since
     summary_file = root / "tag3_fixedprey" / "summary.json"
     written_at = summary_file.stat().st_mtime_ns
-    printed, failure = carry_out(text, root)
+    printed, failure = carry_out(chosen, root)
     assert printed.startswith("1 of 4 runs to do") and "--tau was 0.5, now" in failure
     assert summary_file.stat().st_mtime_ns == written_at
     assert pair in plotted() and tag not in plotted()
 
     settings_file.write_text(settings)
-    assert jobs.states(jobs.parse(text), root)[tag] == jobs.DONE
+    assert jobs.states(chosen, root)[tag] == jobs.DONE
     summary = json.loads(summary_file.read_text())
     summary_file.write_text(
         json.dumps(summary | {"eval": summary["eval"] | {"return": [0, 0]}})
     )  # as if it had been trained anew
-    printed, failure = carry_out(f"{lines[0]}\n\n{text}", root)  # runs of other calls are checked too
+    printed, failure = carry_out(chosen[:1], root, every=chosen)  # runs of other calls are checked too
     assert failure is None
     assert "tag3_fixedpredators" in plotted() and tag not in plotted()
 
 
 def test_a_stopped_list_saves_its_runs_and_starts_no_others(carry_out, tmp_path):
-    command = "ia_marl.py --eval-every 500 --eval-episodes 5 --total-timesteps"
+    flags = "--eval-every 500 --eval-episodes 5 --total-timesteps"
     log = tmp_path / "logs" / "longest.log"
     ended = threading.Event()
 
@@ -159,7 +160,7 @@ def test_a_stopped_list_saves_its_runs_and_starts_no_others(carry_out, tmp_path)
 
     threading.Thread(target=stop_once_training).start()
     try:
-        _, status = carry_out(f"other {command} 100000\nlongest {command} 200000", tmp_path, jobs=1)
+        _, status = carry_out([job("other", f"{flags} 100000"), job("longest", f"{flags} 200000")], tmp_path, jobs=1)
     finally:
         ended.set()
     assert status == 130 and "Stopped and saved" in log.read_text()
@@ -171,20 +172,52 @@ def test_run_all_works_from_any_folder_and_each_slurm_job_waits_for_the_one_befo
     executable(tmp_path / "sbatch", 'echo "$@" >> calls; cat > script; echo "$(($(wc -l < calls)));cluster"')
     done = run_all("--slurm", "--only", "fig7", cwd=tmp_path, PATH=f"{tmp_path}:{os.environ['PATH']}")
     assert done.stdout.startswith(f"7 of 7 runs to do, in {tmp_path / 'runs/all/full'}"), done.stderr
-    opponents_first, then_tag, then_report = (tmp_path / "calls").read_text().splitlines()
-    assert opponents_first.count(",") == 4 and "--dependency" not in opponents_first
-    assert then_tag.count(",") == 1 and then_tag.endswith("afterany:1")
-    assert "--array" not in then_report and then_report.endswith("afterany:2")
+    *calls, then_report = (tmp_path / "calls").read_text().splitlines()
+    first = [call for call in calls if "--dependency" not in call]
+    second = calls[len(first) :]
+    numbers = [str(number + 1) for number in range(len(calls))]
+    assert [sum(call.count(",") + 1 for call in stage) for stage in (first, second)] == [5, 2]  # opponents, then tag
+    assert len(first) > 1 and all(call.endswith("afterany:" + ":".join(numbers[: len(first)])) for call in second)
+    assert "--array" not in then_report and then_report.endswith("afterany:" + ":".join(numbers[len(first) :]))
 
 
-@pytest.mark.parametrize("flags, mention", [("--only fig9", "fig2"), ("--quik", "--quik"), ("--out", "needs a value")])
-def test_a_bad_option_is_named(flags, mention):
-    done = run_all(*flags.split())
-    assert done.returncode == 2 and mention in done.stderr
+@pytest.mark.parametrize(
+    "flags, mention", [("--only fig2,fig9", "'fig9'. Choose from: fig2"), ("--only=", "no experiment"), ("--quik", "--quik")]
+)
+def test_a_bad_option_is_named(flags, mention, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["run_all.sh", *flags.split()])
+    with pytest.raises(SystemExit) as stop:
+        runlog.cli(jobs.main, jobs.Args)
+    assert stop.value.code and mention in f"{stop.value.code}{capsys.readouterr().err}"
+
+
+def test_jobs_get_the_memory_that_their_replay_needs(monkeypatch):
+    by_name = {job.name: job for job in listing()}
+    largest, small = by_name["tag5_maddpg"], by_name["target3_informarl"]
+    # Ten seeds of 1,040,000 rows. Six agents have 20 numbers observed, 2 acted, a reward and a flag, of 4 bytes each.
+    assert 10 * 1.04e6 * 6 * 24 * 4 / 1e9 + 1 < jobs.gigabytes(largest) < 12 and jobs.gigabytes(small) == 2
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(jobs, "gpus", list)
+    monkeypatch.setattr(jobs.psutil, "virtual_memory", lambda: SimpleNamespace(available=20e9))
+    assert jobs.room_for([largest] * 4) == 2 and jobs.room_for([small] * 12) == 10
+
+
+def test_local_jobs_are_dealt_out_among_the_gpus(monkeypatch, tmp_path):
+    given, all_running = [], threading.Barrier(4, timeout=30)
+
+    def process(target, args):
+        return SimpleNamespace(start=lambda: given.append(args[-1]), join=all_running.wait, exitcode=0)
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    monkeypatch.setattr(jobs.torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(jobs.multiprocessing.get_context("forkserver"), "Process", process)
+    stage = [job(f"run{k}", "") for k in range(8)]
+    jobs.run_here([stage], stage, tmp_path, at_once=4)
+    assert sorted(given) == ["3"] * 4 + ["5"] * 4
 
 
 @pytest.mark.skipif("TEST_SLURM" not in os.environ, reason="submits jobs; set TEST_SLURM=1 where a Slurm of your own runs")
-def test_slurm_runs_the_list_and_resumes_a_requeued_job(carry_out, tmp_path):
+def test_slurm_runs_the_list_and_resumes_a_job_that_is_pre_empted_or_out_of_time(carry_out, tmp_path):
     def wait_for(condition):
         deadline = time.monotonic() + 600
         while not condition():
@@ -193,19 +226,21 @@ def test_slurm_runs_the_list_and_resumes_a_requeued_job(carry_out, tmp_path):
 
     out = tmp_path / "my results"
     done = run_all("--slurm", "--quick", "--only", "fig7", "--out", str(out))
-    assert done.returncode == 0 and done.stdout.count("Submitted") == 3, done.stderr
+    assert done.returncode == 0 and done.stdout.count("Submitted") >= 3, done.stderr
     wait_for((out / "quick" / "results.md").exists)
     assert len(curves.read([out / "quick" / "curves.csv"])) == 7
 
     root = out / "one"
-    printed, _ = carry_out("long ia_marl.py --total-timesteps 100000 --eval-every 10000 --no-cuda\n", root, slurm=True)
+    printed, _ = carry_out([job("long", "--total-timesteps 600000 --eval-every 10000 --no-cuda")], root, slurm=True)
     number = printed.split("job ")[1].split(":")[0]
     log = root / "logs" / "long.log"
     wait_for(lambda: log.exists() and "global_step=10000 " in log.read_text())
     subprocess.run(["scontrol", "requeue", f"{number}_0"], check=True)  # what pre-emption does
+    wait_for(lambda: "Resuming" in log.read_text())
+    subprocess.run(["scontrol", "update", f"JobId={number}_0", "TimeLimit=2"], check=True)  # its time is nearly up
+    wait_for(lambda: log.read_text().count("Stopped and saved") == 2)
     wait_for((root / "results.md").exists)
-    assert "Stopped and saved" in log.read_text() and "Resuming" in log.read_text()
-    assert curves.read_folder(root / "long").curves["global_step"].tolist() == [list(range(10000, 100001, 10000))]
+    assert curves.read_folder(root / "long").curves["global_step"].tolist() == [list(range(10000, 600001, 10000))]
 
 
 def test_intervals_and_verdicts_are_students_and_welchs():
@@ -219,10 +254,18 @@ def test_intervals_and_verdicts_are_students_and_welchs():
     assert curves.verdict(a[:1], b, -100) == "undecided" and math.isnan(curves.interval(a[:1])[1])
 
 
-def test_the_interval_of_kept_covers_the_truth_19_times_in_20():
+@pytest.mark.parametrize("spread", [1.5, 5])
+def test_the_interval_of_kept_covers_the_truth_19_times_in_20(spread):
     random = np.random.default_rng(0)
-    draws = [curves.kept(random.normal(-8, 1, 10), random.normal(-6, 1.5, 10), -14) for _ in range(1000)]
-    assert 0.93 < np.mean([abs(share - 0.75) < half for share, half in draws]) < 0.97
+    draws = [curves.kept(random.normal(-8, 1, 10), random.normal(-6, spread, 10), -14) for _ in range(600)]
+    too_low, too_high = np.mean([(share.high < 0.75, share.low > 0.75) for share in draws], 0)
+    assert 0.01 < too_low < 0.04 and 0.01 < too_high < 0.04  # an interval of share ± half would miss on one side
+    assert math.isnan(curves.kept(np.array([1, 2]), np.array([-5, 6]), 0).low)
+
+
+def test_a_tie_within_the_margin_is_no_win():
+    a = np.array([-0.1, 0, 0.1])
+    assert [claims.judge("", a, "beats", a, slack).verdict for slack in (0.1, 1)] == ["undecided", "not reproduced"]
 
 
 @pytest.mark.parametrize(
@@ -290,6 +333,7 @@ def test_your_run_is_drawn_beside_ours_and_the_docs_are_what_the_table_gives(min
         patch.setattr(figures.Figure, "savefig", lambda figure, path, dpi: saved.update({path.name: figure}))
         plot.main(plot.Args((str(PUBLISHED), str(mine)), tmp_path))
     assert (tmp_path / "results.md").read_text().startswith((ROOT / "docs" / "results.md").read_text())
+    assert "| pairs1\\_gain\\_p0.2 | 10 | 600,000 |" in (tmp_path / "compare.md").read_text()
     yours = saved.pop("yours_pairs1.png")
     assert saved.keys() == {path.name for path in (ROOT / "docs" / "figures").iterdir()}
     yours.savefig(io.BytesIO())  # this fails if the folder's name is read as a formula
@@ -335,7 +379,6 @@ def test_plot_refuses_what_would_mislead_or_be_lost(mine, tmp_path):
     twin = shutil.copytree(mine, tmp_path / "elsewhere" / mine.name)
     refuses("one name", mine, twin)
     refuses("damaged", twin / "metrics.csv")
-    refuses("Rename it", shutil.copytree(mine, tmp_path / "pairs2_maddpg"))
     (twin / "summary.json").unlink()
     refuses("not a finished run", twin)
     shutil.copy(PUBLISHED, tmp_path)
@@ -389,3 +432,74 @@ def test_a_sorted_log_gives_the_same_curves_and_names_never_collide(mine, tmp_pa
     assert len([name for name in drawn if name.startswith("yours")]) == 3
     labels = [text.get_text() for text in drawn["yours_pairs1"].axes[0].get_legend().get_texts()]
     assert labels[:2] == ["MADDPG (3)", "MADDPG, yours (3)"]
+
+
+# Whose run is it, and how does it compare?
+
+
+def test_a_folder_is_one_of_our_runs_only_with_that_run_s_settings(mine, tmp_path):
+    def names(name, **settings):
+        folder = shutil.copytree(mine, tmp_path / name, dirs_exist_ok=True)
+        (folder / "args.json").write_text(json.dumps(json.loads((mine / "args.json").read_text()) | settings))
+        return list(curves.read([folder]))
+
+    ours = dataclasses.asdict(ia_marl.Args(p_missing=0.2, pretrain_episodes=4000, total_timesteps=600_000, num_seeds=3))
+    assert names("pairs1_gain_p0.2", **ours) == ["pairs1_gain_p0.2"]
+    assert names("pairs1_gain_p0.2", **ours | {"format_version": 1, "gamma": 0.95}) == ["pairs1_gain_p0.2"]
+    for changed in {"gamma": 0.95}, {"total_timesteps": 3200}, {"format_version": 1, "imputer": "mean"}:
+        assert names("pairs1_gain_p0.2", **ours | changed) == ["pairs1_gain_p0.2 (yours)"]
+    for name in "pairs2_gain_p0.2_pre10000", "target3_gpg", "pairs2_residual_p0.4_every100":
+        assert names(name, **ours) == [f"{name} (yours)"]
+
+
+def test_a_table_of_format_1_keeps_our_runs_and_a_new_row_without_settings_is_the_user_s(tmp_path):
+    old = [line.replace("a,w", "pairs1_gain_p0.2,pairs1") for line in TABLE]
+    migrated = read_lines(old, tmp_path)
+    assert compare.loss_of(migrated["pairs1_gain_p0.2"]) == "p = 0.2"
+    new = curves.as_table(migrated).splitlines()
+    again = read_lines([*new, *(line.replace("a,w", "pairs1_maddpg,pairs1") for line in TABLE[1:])], tmp_path)
+    assert {name: compare.loss_of(run) for name, run in again.items()} == {
+        "pairs1_gain_p0.2": "p = 0.2",
+        "pairs1_maddpg (yours)": "unknown loss",
+    }
+    with pytest.raises(runlog.UserError, match="line 5 has 'p=0.2' where settings belong"):
+        read_lines([*new, "b,w,return,0,5,3 4,p=0.2"], tmp_path)
+
+
+def made_up(scores, steps=1000, **settings):
+    settings = {"script": "informarl", "code": "a", "seed": 1, "p_missing": 0.2} | settings
+    return curves.Result("target3", {"return": np.array(scores, float)}, {"global_step": np.array([[steps]])}, settings)
+
+
+def test_your_folders_are_pooled_and_judged_against_our_runs_under_the_same_loss():
+    ours = {"same": made_up([1, 2, 3, 6]), "longer": made_up([20, 21], steps=2000), "lossless": made_up([5, 6], p_missing=0)}
+    yours = {"a": made_up([4, 5]), "b": made_up([5, 6, 9], seed=2), "edited": made_up([7], code="b")}
+    yours["lossier"] = made_up([1, 1.5], p_missing=0.5)
+    pooled, edited, lossier = compare.tables(ours, yours)
+    assert pooled.caption == "Target, 3 agents, p = 0.2"
+    chance = stats.mannwhitneyu([4, 5, 6, 9], [1, 2, 3, 6]).statistic / 16
+    assert pooled.rows == [
+        ["a + b", "4", "1,000", "6.00 ± 3.44", "5.50", "", "", ""],  # seed 2 is in both folders, and counts once
+        ["longer", "2", "2,000", "20.50 ± 6.35", "20.50", "0.00", "yours is worse", "steps"],
+        ["same", "4", "1,000", "3.00 ± 3.44", "2.50", f"{chance:.2f}", "undecided", ""],
+    ]
+    assert edited.rows[1][-2] == "too few seeds" and lossier.rows[1][::7] == ["lossless", "loss (no loss)"]
+
+
+NASTY = r"[*]a_b|c \\input{x} $^~%#& <b>é 方法"
+
+
+def test_a_name_stays_text_in_the_comparison():
+    found = compare.tables({"ours": made_up([1, 2])}, {NASTY: made_up([2, 3])})
+    row = compare.as_markdown(found).splitlines()[-2]
+    cells = re.split(r"(?<!\\)\|", row)[1:-1]
+    assert len(cells) == len(compare.HEADER) and re.sub(r"\\(.)", r"\1", cells[0].strip()) == NASTY
+    assert compare.as_latex(found).isascii() and r"\input" not in compare.as_latex(found)
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_the_latex_compiles(tmp_path):
+    found = compare.tables({"ours": made_up([1, 2])}, {NASTY: made_up([2, 3])._replace(world="target3"), "b": made_up([1])})
+    (tmp_path / "compare.tex").write_text(compare.as_latex(found))
+    done = subprocess.run(["pdflatex", "-halt-on-error", "compare.tex"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

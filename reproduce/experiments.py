@@ -1,0 +1,406 @@
+"""Every run that reproduces the two papers, by experiment. `bash run_all.sh --dry-run` prints their commands.
+
+Maddpg, Navigation   one run of each paper's kind; its fields give its name and its flags
+EXPERIMENTS          the runs behind each figure or table; a run that several of them share is made once
+PROTOCOLS            how many seeds and steps those runs get
+Job                  a run under a protocol: a command
+"""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import tyro
+
+import baselines_offpolicy
+import baselines_onpolicy
+import ia_marl
+import informarl
+import play
+import runlog
+
+
+class Protocol(NamedTuple):
+    main_seeds: int  # with one speaker-listener pair, and for the headline methods under heavy loss
+    other_seeds: int  # for IA-MARL's other runs
+    navigation_seeds: int
+    paper_steps: int  # of InforMARL's `paper` recipe
+    smoke: bool = False  # cut every run down to seconds
+    fast_matmul: bool = False
+
+
+PROTOCOLS = {
+    "full": Protocol(main_seeds=10, other_seeds=10, navigation_seeds=5, paper_steps=2_000_000),
+    "few-seeds": Protocol(main_seeds=10, other_seeds=3, navigation_seeds=3, paper_steps=800_000),
+    "quick": Protocol(main_seeds=2, other_seeds=2, navigation_seeds=2, paper_steps=2_000_000, smoke=True),
+}
+
+# These come last in a smoke run's command. Where a flag comes twice, the later one holds.
+SMOKE_MADDPG = (
+    "--total-timesteps 2000 --eval-every 500 --eval-episodes 10 --pretrain-episodes 20 --batch-size 64 "
+    "--learning-starts 0 --update-every 100"
+)
+SMOKE_NAVIGATION = "--total-timesteps 1600 --eval-every 400 --eval-episodes 10 --num-envs 16"
+SMOKE_TEST = "--episodes 10"
+
+
+class Job(NamedTuple):
+    """One command. It trains a run, or, if its script is play, tests a finished one."""
+
+    name: str
+    script: str
+    flags: list[str]
+
+    def value_of(self, flag: str, default: str = "") -> str:
+        if flag not in self.flags:
+            return default
+        return self.flags[self.flags.index(flag) + 1]
+
+    def settings(self) -> ia_marl.Args | informarl.Args | play.Args:
+        """Its flags as its script parses them today, defaults included."""
+        recipe = self.value_of("--recipe", "tuned")
+        schema: type[ia_marl.Args | informarl.Args | play.Args]
+        if self.script == "play":
+            schema = play.Args
+        elif self.script == "ia_marl":
+            schema = ia_marl.RECIPES[recipe]
+        elif self.script == "informarl":
+            schema = informarl.RECIPES[recipe]
+        elif self.script == "baselines_onpolicy":
+            schema = baselines_onpolicy.flags(self.value_of("--algo"), recipe)
+        else:
+            schema = baselines_offpolicy.flags(self.value_of("--algo"), recipe)
+        return tyro.cli(schema, args=self.flags)
+
+    def inputs(self) -> list[str]:
+        """The runs that must finish first: its opponents, or the run that it tests."""
+        return [flag.removesuffix("/policy.pt") for flag in self.flags if flag.endswith("/policy.pt")]
+
+
+def kind_and_size(world: str) -> tuple[str, int]:
+    """("tag", 3) for tag3."""
+    kind = world.rstrip("0123456789")
+    return kind, int(world.removeprefix(kind))
+
+
+# 1. The two kinds of run
+
+Imputer = Literal["gain", "residual", "interpolate", "mean", "random", "token"]
+Method = Imputer | Literal["maddpg", "ddpg", "drop", "fixedpredators", "fixedprey"]
+METHOD_FLAGS = {  # of the methods that are no imputer
+    "maddpg": "",
+    "ddpg": "--critic local",
+    "drop": "--update-rule drop",
+    "fixedpredators": "--seed 1000",  # tag's fixed opponents: as in the paper, MADDPG's predators and DDPG's prey
+    "fixedprey": "--seed 1000 --critic local",
+}
+
+
+@dataclass(frozen=True)
+class Maddpg:
+    """A run of ia_marl.py."""
+
+    world: str  # pairs2, tag3
+    method: Method
+    p: float = 0  # the share of records lost
+    pretraining: int | None = None  # episodes; None gives GAIN the 4,000 of the paper's figures, except under heavy loss
+    masked: bool = True  # False is the paper's simple-IA-MARL
+    every100: bool = False  # update every 100 steps
+    heavy: bool = False  # it belongs to the heavy_loss experiment
+    learning_starts: int | None = None
+
+    @property
+    def name(self) -> str:
+        words = [self.world]
+        if self.heavy:
+            words.append("heavy")
+        words.append(self.method)
+        if self.p:
+            words.append(f"p{self.p}")
+        if self.pretraining is not None:
+            words.append(f"pre{self.pretraining}")
+        if not self.masked:
+            words.append("nomask")
+        if self.every100:
+            words.append("every100")
+        return "_".join(words)
+
+    def seeds(self, protocol: Protocol) -> int:
+        is_main = self.method not in ("drop", "interpolate") if self.heavy else self.world == "pairs1"
+        return protocol.main_seeds if is_main else protocol.other_seeds
+
+    def jobs(self, protocol: Protocol) -> Iterator[Job]:
+        """The run's own job comes last, after any that it needs."""
+        kind, size = kind_and_size(self.world)
+        steps = 600_000
+        if kind == "pairs":
+            flags = [f"--num-pairs {size}"]
+        else:
+            flags = [f"--env-id tag --num-predators {size} --batch-size 1024 --update-every 100"]
+
+        # Both sides of tag learn, so each is scored against fixed opponents.
+        if kind == "tag" and not self.method.startswith("fixed"):
+            predators, prey = Maddpg(self.world, "fixedpredators"), Maddpg(self.world, "fixedprey")
+            yield from predators.jobs(protocol)
+            yield from prey.jobs(protocol)
+            flags.append(f"--against {predators.name}/policy.pt {prey.name}/policy.pt --eval-every 50000")
+            steps = 300_000 * (size - 1)  # more predators take longer to level off
+
+        flags.append(f"--num-seeds {self.seeds(protocol)} --total-timesteps {steps}")
+        flags.append(METHOD_FLAGS.get(self.method, f"--imputer {self.method}"))
+        if self.p:
+            flags.append(f"--p-missing {self.p}")
+        if self.pretraining is not None:
+            flags.append(f"--pretrain-episodes {self.pretraining}")
+        elif self.method == "gain" and not self.heavy:
+            flags.append("--pretrain-episodes 4000")
+        if not self.masked:
+            flags.append("--update-rule all")
+        if self.every100:
+            flags.append("--update-every 100")
+        if self.learning_starts is not None:
+            flags.append(f"--learning-starts {self.learning_starts}")
+        if protocol.fast_matmul:
+            flags.append("--fast-matmul")
+        if protocol.smoke:
+            flags.append(SMOKE_MADDPG)
+        yield Job(self.name, "ia_marl", " ".join(flags).split())
+
+
+@dataclass(frozen=True)
+class Navigation:
+    """A run of InforMARL, or of one of its baselines."""
+
+    world: str  # target7, coverage3
+    label: str
+    flags: str = ""
+    script: Literal["informarl", "baselines_onpolicy", "baselines_offpolicy"] = "informarl"
+    tested_with: tuple[int, ...] = ()  # once trained, it is played with each of these numbers of agents
+
+    @property
+    def name(self) -> str:
+        return f"{self.world}_{self.label}"
+
+    def jobs(self, protocol: Protocol) -> Iterator[Job]:
+        task, agents = kind_and_size(self.world)
+        flags = [self.flags]
+        if "--recipe paper" in self.flags:
+            flags.append(f"--total-timesteps {protocol.paper_steps}")
+        flags.append(f"--env-id {task} --num-agents {agents} --num-seeds {protocol.navigation_seeds}")
+        if protocol.smoke:
+            flags.append(SMOKE_NAVIGATION)
+        yield Job(self.name, self.script, " ".join(flags).split())
+
+        for others in self.tested_with:
+            flags = [f"{self.name}/policy.pt --num-agents {others}"]
+            if protocol.smoke:
+                flags.append(SMOKE_TEST)
+            yield Job(f"{self.name}/tested{others}", "play", " ".join(flags).split())
+
+
+# 2. IA-MARL's figures
+
+
+def lossless(world: str) -> list[Maddpg]:
+    return [Maddpg(world, "maddpg"), Maddpg(world, "ddpg")]
+
+
+def fig2() -> Iterator[Maddpg]:
+    """How much pre-training GAIN needs."""
+    yield from lossless("pairs1")
+    for p in 0.1, 0.2, 0.3, 0.4:
+        for episodes in 0, None, 10_000:
+            yield Maddpg("pairs1", "gain", p, pretraining=episodes)
+
+
+def fig3() -> Iterator[Maddpg]:
+    """Larger teams."""
+    for world in "pairs2", "tag3", "tag4", "tag5":
+        yield from lossless(world)
+        for p in 0.1, 0.2, 0.3:
+            yield Maddpg(world, "gain", p, pretraining=10_000)
+
+
+def fig4() -> Iterator[Maddpg]:
+    """With and without the mask, and a good imputer."""
+    yield from lossless("pairs1")
+    for masked in True, False:
+        yield Maddpg("pairs1", "gain", 0.1, pretraining=10_000, masked=masked)
+        yield Maddpg("pairs1", "random", 0.1, masked=masked)
+
+
+def fig5() -> Iterator[Maddpg]:
+    """Against dropping incomplete steps."""
+    for world in "pairs1", "pairs2":
+        yield from lossless(world)
+        for p in 0.1, 0.2:
+            yield Maddpg(world, "gain", p, pretraining=10_000)
+            yield Maddpg(world, "drop", p)
+
+
+def fig6() -> Iterator[Maddpg]:
+    """Against simple imputers."""
+    yield from lossless("pairs1")
+    for p in 0.1, 0.2:
+        for masked in True, False:
+            yield Maddpg("pairs1", "gain", p, pretraining=10_000, masked=masked)
+            yield Maddpg("pairs1", "random", p, masked=masked)
+            yield Maddpg("pairs1", "token", p, masked=masked)
+
+
+def fig7() -> Iterator[Maddpg]:
+    """Where the time goes."""
+    for world in "pairs1", "tag3", "tag4":
+        yield Maddpg(world, "gain", 0.1, pretraining=10_000)
+
+
+# 3. InforMARL's
+
+SHORT = "--total-timesteps 200000 --eval-every 10000"
+RMAPPO = "--information global --gru"
+TASKS = ("coverage", "formation", "line")
+
+
+def motivation() -> Iterator[Navigation]:
+    """RMAPPO with more or less of the world as its input."""
+    yield Navigation("target3", "rmappo", f"{RMAPPO} {SHORT}")
+    yield Navigation("target3", "local", f"--information local --gru {SHORT}")
+    for k in 1, 3, 5:
+        yield Navigation("target3", f"nearest{k}", f"--information neighbourhood --neighbourhood-size {k} --gru {SHORT}")
+
+
+def baselines() -> Iterator[Navigation]:
+    for world in "target3", "target7":
+        yield Navigation(world, "informarl_short", SHORT)
+        yield Navigation(world, "rmappo", f"{RMAPPO} {SHORT}")
+        yield Navigation(world, "gpg_static", f"--algo gpg --static-graph {SHORT}", "baselines_onpolicy")
+        for algo in "gpg", "emp":
+            yield Navigation(world, algo, f"--algo {algo} {SHORT}", "baselines_onpolicy")
+        for algo in "rmaddpg", "rmatd3", "rvdn", "rqmix", "dgn_atoc":
+            yield Navigation(world, algo, f"--algo {algo} {SHORT}", "baselines_offpolicy")
+
+
+def paper_recipe() -> Iterator[Navigation]:
+    yield Navigation("target3", "informarl_paper", "--recipe paper")
+
+
+def scalability() -> Iterator[Navigation]:
+    for world in "target3", "target7", "target10":
+        yield Navigation(world, "informarl", tested_with=(3, 7, 10, 15))
+
+
+def tasks() -> Iterator[Navigation]:
+    for task in TASKS:
+        yield Navigation(f"{task}3", "informarl", tested_with=(3, 7))
+        yield Navigation(f"{task}3", "rmappo", RMAPPO)
+        yield Navigation(f"{task}7", "rmappo", RMAPPO)
+
+
+# 4. Beyond the papers
+
+
+def coordination() -> Iterator[Navigation]:
+    for task in TASKS:
+        yield Navigation(f"{task}5", "informarl", "--total-timesteps 400000", tested_with=(3, 4, 5, 6, 7))
+
+
+def kept() -> Iterator[Maddpg]:
+    """Each method meets more and more loss, until it breaks."""
+    yield Maddpg("pairs1", "maddpg")
+    rates: dict[Method, tuple[list[float], list[float]]] = {  # on the recipe's own schedule, and every 100 steps
+        "token": ([0.2], [0.2]),
+        "random": ([0.2], [0.2]),
+        "mean": ([0.2], [0.2]),
+        "gain": ([0.1, 0.2, 0.3, 0.4], [0.2, 0.4, 0.6]),
+        "drop": ([0.1, 0.2, 0.4], [0.4, 0.6, 0.7]),
+        "interpolate": ([0.4], [0.4, 0.6, 0.7, 0.8]),
+        "residual": ([0.4, 0.7], [0.2, 0.4, 0.6, 0.7, 0.8, 0.9]),
+    }
+    for method, (own_schedule, every100) in rates.items():
+        for p in own_schedule:
+            yield Maddpg("pairs1", method, p)
+        for p in every100:
+            yield Maddpg("pairs1", method, p, every100=True)
+
+
+def heavy_loss() -> Iterator[Maddpg]:
+    # `drop` keeps so few steps that it might never reach its first update. Its own start puts that near the others'.
+    for world, p, start_of_drop in ("pairs1", 0.8, 41), ("pairs1", 0.9, 10), ("pairs2", 0.7, 1), ("pairs3", 0.5, 1):
+        yield Maddpg(world, "maddpg", heavy=True)
+        yield Maddpg(world, "residual", p, heavy=True)
+        yield Maddpg(world, "interpolate", p, heavy=True)
+        yield Maddpg(world, "drop", p, heavy=True, learning_starts=start_of_drop)
+    yield Maddpg("pairs1", "gain", 0.4, heavy=True)
+
+
+def navigation_loss() -> Iterator[Navigation]:
+    lossy = "--p-missing 0.4"
+    yield Navigation("target7", "informarl")
+    yield Navigation("target7", "informarl_masked_p0.4", lossy)
+    yield Navigation("target7", "informarl_residual_p0.4", f"{lossy} --imputer residual")
+    yield Navigation("target7", "informarl_drop_p0.4", f"{lossy} --update-rule drop")
+    for algo in "rvdn", "rqmix":
+        flags = f"--algo {algo} {SHORT}"
+        yield Navigation("target3", algo, flags, "baselines_offpolicy")
+        yield Navigation("target3", f"{algo}_interpolate_p0.4", f"{flags} {lossy}", "baselines_offpolicy")
+        yield Navigation("target3", f"{algo}_drop_p0.4", f"{flags} {lossy} --update-rule drop", "baselines_offpolicy")
+
+
+EXPERIMENTS: dict[str, list[Maddpg | Navigation]] = {
+    experiment.__name__: list(experiment())
+    for experiment in (fig2, fig3, fig4, fig5, fig6, fig7)
+    + (motivation, baselines, paper_recipe, scalability, tasks)
+    + (coordination, kept, heavy_loss, navigation_loss)
+}
+
+
+def jobs_of(experiments: Iterable[str], protocol: Protocol) -> list[Job]:
+    """The jobs of these experiments, each once."""
+    jobs = []
+    for experiment in experiments:
+        for run in EXPERIMENTS[experiment]:
+            for job in run.jobs(protocol):
+                if job not in jobs:
+                    jobs.append(job)
+    return jobs
+
+
+# 5. Which runs are ours
+
+# Published runs that no experiment makes any more, with their labels.
+RETIRED = {
+    "pairs1_residual_p0.4_every100_bursts5": "p = 0.4 in bursts of 5",
+    "pairs2_residual_p0.4_every100": "p = 0.4",
+    "tag5_residual_p0.3_every100": "p = 0.3",
+    "tag5_residual_p0.3_every100_nomask": "p = 0.3, with `--update-rule all`",
+}
+NAMES = {job.name for job in jobs_of(EXPERIMENTS, PROTOCOLS["full"]) if job.script != "play"} | RETIRED.keys()
+
+# The flags that say which run a folder holds. The others' defaults have changed since folders of format 1 were made.
+DEFINING = set(
+    "env_id num_pairs num_predators num_agents algo static_graph information neighbourhood_size features "
+    "critic imputer update_rule p_missing total_timesteps".split()
+)
+
+
+def differences(name: str, settings: dict[str, Any], is_format_1: bool) -> str:
+    """In words, how a folder's stored settings differ from those of our run of that name, under every protocol."""
+    if name in RETIRED:
+        return "" if is_format_1 else "no experiment makes that run any more"
+    found = []
+    for protocol in PROTOCOLS.values():
+        (job,) = (job for job in jobs_of(EXPERIMENTS, protocol) if job.name == name)
+        if settings["script"] != job.script:
+            return f"ours is a run of {job.script}.py"
+        ours = job.settings()
+        ours_as_stored = dataclasses.asdict(ours)
+        may_differ = {"num_seeds", "fast_matmul", "against"}  # the opponents are a part of the world's name
+        if is_format_1:
+            may_differ |= ours_as_stored.keys() - DEFINING
+        theirs = settings | {flag: ours_as_stored[flag] for flag in may_differ & ours_as_stored.keys()}
+        del theirs["script"]
+        found.append(runlog.differences(theirs, ours, extending=False))
+        if not found[-1]:
+            return ""
+    return min(found, key=len)
