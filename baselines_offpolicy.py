@@ -162,7 +162,7 @@ class QMIX(nn.Module):
         return total[..., None]
 
 
-def mixed_loss(learner: "Learner", batch: Batch) -> Tensor:
+def mixed_loss(learner: Learner, batch: Batch) -> Tensor:
     """(Q_tot - y)^2 with double Q-learning: the network picks each next action, and the target network values it."""
     inputs = batch.view.own
     q, _ = learner.actor.net(batch.view)  # (T + 1, E, N, A)
@@ -224,7 +224,7 @@ class Critic(nn.Module):
         return self.head(memory).view(T, E, N, -1), had_they_played
 
 
-def actor_critic_losses(learner: "Learner", batch: Batch, with_actor: bool) -> tuple[Tensor, Tensor | None]:
+def actor_critic_losses(learner: Learner, batch: Batch, with_actor: bool) -> tuple[Tensor, Tensor | None]:
     """The critic's (Q - y)^2, and the actor's -Q with its own action drawn anew and the others' as they were stored."""
     args = learner.args
     inputs = batch.view.own
@@ -284,7 +284,7 @@ class DGN(nn.Module):
         return self.q(view, listening), None
 
 
-def gated_losses(learner: "Learner", batch: Batch) -> tuple[Tensor, Tensor]:
+def gated_losses(learner: Learner, batch: Batch) -> tuple[Tensor, Tensor]:
     """Each agent's (Q - y)^2, and the gate's cross-entropy: it learns to open where listening raises max Q the most."""
     net = learner.actor.net
     assert isinstance(net, DGN)

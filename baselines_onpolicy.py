@@ -10,7 +10,7 @@ Shapes: T steps, E episodes, N agents, K entities, A actions, C channels.
 """
 
 import dataclasses
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -34,9 +34,6 @@ NEVER_USED = ["env_kwargs", "information", "neighbourhood_size", "num_layers", "
 RANGE_FLAGS = ["radius", "max_neighbours", "max_places"]
 PPO_FLAGS = ["update_epochs", "num_minibatches", "gae_lambda", "clip_coef", "clip_vloss"]
 LOSS_FLAGS = [field.name for field in dataclasses.fields(envs.LossArgs)] + ["imputer", "gain_hiding"]
-
-
-Flags = TypeVar("Flags", bound=informarl.Args)
 
 
 class Method(NamedTuple):
@@ -71,7 +68,7 @@ def flags(algo: str, recipe: str = "tuned") -> type[Args]:
     return method_flags(Args, algo, recipe, METHODS[algo])
 
 
-def method_flags(base: type[Flags], algo: str, recipe: str, method: Method) -> type[Flags]:
+def method_flags[Flags: informarl.Args](base: type[Flags], algo: str, recipe: str, method: Method) -> type[Flags]:
     """The dataclass `base` with one method's defaults. The flags that it has no use for are hidden from the parser."""
     defaults = {name: getattr(informarl.RECIPES[recipe], name) for name in FROM_RECIPE}
     defaults |= {"algo": algo, "imputer": "none"}

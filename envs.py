@@ -860,7 +860,7 @@ class Link:
             self.stay = (self.rate > 0) * (1 - 1 / burst_length)
 
     @staticmethod
-    def from_flags(args: LossArgs, names: Sequence[str], episode_length: int = EPISODE_LENGTH) -> "Link":
+    def from_flags(args: LossArgs, names: Sequence[str], episode_length: int = EPISODE_LENGTH) -> Link:
         rates = list(args.p_missing_per_agent) or [args.p_missing] * len(names)
         if len(rates) != len(names) or (args.p_missing_per_agent and args.p_missing):
             raise UserError(f"--p-missing-per-agent takes {len(names)} values here, one per agent, and replaces --p-missing.")

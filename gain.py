@@ -78,7 +78,7 @@ class Windows(NamedTuple):
     mask: Annotated[Tensor, "S F B"]  # M: 1 where a value arrived
     holes: Annotated[Tensor, "S F B"]  # 1 - M: 1 where a value was lost
 
-    def without(self, entries: Annotated[Tensor, "S F B"]) -> "Windows":
+    def without(self, entries: Annotated[Tensor, "S F B"]) -> Windows:
         """The same batch, had it also lost the `entries` that are 1."""
         hidden = entries * self.mask
         mask = self.mask - hidden

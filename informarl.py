@@ -749,7 +749,7 @@ class Learner(nn.Module):
         self.adam.zero_grad()
 
 
-def make_imputer(args: Args, records: envs.Records) -> "Imputer | None":
+def make_imputer(args: Args, records: envs.Records) -> Imputer | None:
     """All agents share one imputer. It sees one agent's records at a time."""
     if not args.lossy or args.imputer == "none" or args.update_rule == "drop":
         return None

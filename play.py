@@ -80,18 +80,18 @@ def open_run(run_dir: str | Path) -> dict[str, Any]:
     return saved
 
 
-def load_actors(saved: dict[str, Any], run_dir: str | Path) -> tuple["informarl.Args", list[nn.Module]]:
+def load_actors(saved: dict[str, Any], run_dir: str | Path) -> tuple[informarl.Args, list[nn.Module]]:
     """The flags of a navigation run and each seed's actor, as built by the one of our scripts that trained it."""
     assert saved["script"] in NAVIGATION_SCRIPTS  # a run folder never chooses other code to run
     return importlib.import_module(saved["script"]).load_actors(saved, str(run_dir))
 
 
-def has_one_size(trained: "informarl.Args") -> bool:
+def has_one_size(trained: informarl.Args) -> bool:
     """EMP attends to every entity, however many. The other global methods lay them end to end."""
     return trained.information == "global" and getattr(trained, "algo", "") != "emp"
 
 
-def settings_to_test(args: Args, trained: "informarl.Args") -> "informarl.Args":
+def settings_to_test(args: Args, trained: informarl.Args) -> informarl.Args:
     """The flags of training, with the changes that were asked for."""
     if trained.env_id not in envs.TASKS:
         return options_to_test(args, trained)
@@ -114,7 +114,7 @@ def settings_to_test(args: Args, trained: "informarl.Args") -> "informarl.Args":
     return tested
 
 
-def options_to_test(args: Args, trained: "informarl.Args") -> "informarl.Args":
+def options_to_test(args: Args, trained: informarl.Args) -> informarl.Args:
     """The same for an outside world, which takes its sizes from --env-kwargs."""
     import informarl
     import zoo
@@ -125,7 +125,7 @@ def options_to_test(args: Args, trained: "informarl.Args") -> "informarl.Args":
     tested = copy.copy(trained)
     tested.env_kwargs = json.dumps(zoo.parse_options(trained.env_kwargs) | zoo.parse_options(args.env_kwargs or "{}"))
 
-    def sizes(settings: "informarl.Args") -> str:
+    def sizes(settings: informarl.Args) -> str:
         world = informarl.example_world(settings)
         view = world.observe()
         slots = f"{len(view.nodes)} slots, " if has_one_size(settings) else ""
@@ -137,7 +137,7 @@ def options_to_test(args: Args, trained: "informarl.Args") -> "informarl.Args":
     return tested
 
 
-def score_navigation(args: Args, saved: dict[str, Any]) -> tuple[Scores, list["Image"]]:
+def score_navigation(args: Args, saved: dict[str, Any]) -> tuple[Scores, list[Image]]:
     import informarl
     import sensing
 
@@ -160,7 +160,7 @@ def score_navigation(args: Args, saved: dict[str, Any]) -> tuple[Scores, list["I
 
 
 @torch.no_grad()
-def film_navigation(actor: nn.Module, tested: "informarl.Args", seed: int) -> list["Image"]:
+def film_navigation(actor: nn.Module, tested: informarl.Args, seed: int) -> list[Image]:
     """A picture of each step, with the agents' sensing radii and edges."""
     import draw
     import informarl
@@ -189,7 +189,7 @@ def film_navigation(actor: nn.Module, tested: "informarl.Args", seed: int) -> li
 
 
 @torch.no_grad()
-def film_graph_world(actor: nn.Module, tested: "informarl.Args", seed: int) -> list["Image"]:
+def film_graph_world(actor: nn.Module, tested: informarl.Args, seed: int) -> list[Image]:
     """The environment's own picture of each step."""
     from PIL.Image import fromarray
 
@@ -205,7 +205,7 @@ def film_graph_world(actor: nn.Module, tested: "informarl.Args", seed: int) -> l
         return [fromarray(picture) for picture in zoo.film(world.bridge, policy, FILMED_EPISODES, one_copy)]
 
 
-def score_ia_marl(args: Args, saved: dict[str, Any]) -> tuple[Scores, list["Image"]]:
+def score_ia_marl(args: Args, saved: dict[str, Any]) -> tuple[Scores, list[Image]]:
     import ia_marl
 
     agents = ia_marl.load_agents(args.run_dir, saved)
@@ -229,7 +229,7 @@ def score_ia_marl(args: Args, saved: dict[str, Any]) -> tuple[Scores, list["Imag
     return scores, frames
 
 
-def film_ia_marl(agents: "ia_marl.Agents", opponents: list["ia_marl.Agents"], seed: int) -> list["Image"]:
+def film_ia_marl(agents: ia_marl.Agents, opponents: list[ia_marl.Agents], seed: int) -> list[Image]:
     """A picture of each step: ours for our scenarios, and its own for a PettingZoo environment."""
     from PIL.Image import fromarray
 
@@ -314,7 +314,7 @@ class Robot:
 
     moves = envs.MOVES  # the direction of the force for each action
 
-    def __init__(self, args: "informarl.Args", actor: nn.Module) -> None:
+    def __init__(self, args: informarl.Args, actor: nn.Module) -> None:
         self.args = args
         self.actor = actor
         self.reset()
@@ -383,7 +383,7 @@ class Robot:
 class GraphAgent:
     """One InforMARL agent of a PettingZoo environment. Give each agent its own, and call `reset` before each episode."""
 
-    def __init__(self, world: "zoo_graph.GraphWorld", actor: nn.Module) -> None:
+    def __init__(self, world: zoo_graph.GraphWorld, actor: nn.Module) -> None:
         self.world = world
         self.actor = actor
         self.reset()

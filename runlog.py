@@ -41,7 +41,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, Literal, Self, TypeVar
+from typing import IO, Any, Literal, Self
 
 import numpy as np
 import psutil
@@ -56,8 +56,7 @@ from envs import UserError
 
 FORMAT_VERSION = 2
 
-Result = TypeVar("Result")
-Probe = dict[str, Tensor]
+type Probe = dict[str, Tensor]
 
 
 # 1. Flags
@@ -158,7 +157,7 @@ def peek(name: str) -> str | None:
     return getattr(typed, name)
 
 
-def entry_point(main: Callable[[Any], Result]) -> Callable[[Any], Result]:
+def entry_point[Result](main: Callable[[Any], Result]) -> Callable[[Any], Result]:
     """Decorate `train(args)` with this, and a call from Python has the checks and the behaviour of the command line."""
 
     @functools.wraps(main)
@@ -414,7 +413,7 @@ def read_args(run_dir: str | Path) -> dict[str, Any]:
     path = Path(run_dir).expanduser() / "args.json"
     try:
         header = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except FileNotFoundError, NotADirectoryError, ValueError:
         return {}
     if not isinstance(header, dict) or not {"format_version", "script", "total_timesteps"} <= header.keys():
         return {}
@@ -585,7 +584,8 @@ class Run:
             raise UserError("--resume needs --run-dir, the folder of the run to carry on.")
         else:
             Path("runs").mkdir(exist_ok=True)  # the random suffix parts runs that start in the same second
-            self.dir = Path(tempfile.mkdtemp("", f"{args.env_id}__{script}__{args.seed}__{int(time.time())}_", "runs"))
+            made = tempfile.mkdtemp(prefix=f"{args.env_id}__{script}__{args.seed}__{int(time.time())}_", dir="runs")
+            self.dir = Path("runs") / Path(made).name
             self.dir.chmod(Path("runs").stat().st_mode)
 
         self.resumed = args.resume and (self.dir / "checkpoint.pt").exists()

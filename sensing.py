@@ -40,15 +40,15 @@ class View(NamedTuple):
     sensed: Annotated[Tensor, "K B N 1"]  # False for an empty slot, whose other fields are all zero
     sender: Annotated[Tensor, "K B N 1"]  # the neighbour's number: agents first, then obstacles, then goals
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "View":
+    def map(self, change: Callable[[Tensor], Tensor]) -> View:
         """The same change to every field."""
         return View(*(change(field) for field in self))
 
-    def as_one_step(self) -> "View":
+    def as_one_step(self) -> View:
         """With a time axis of length 1, since networks read sequences."""
         return self.map(lambda field: field.unsqueeze(TIME_AXIS))
 
-    def without_last_step(self) -> "View":
+    def without_last_step(self) -> View:
         """Of a rollout's T + 1 views, the T in which the agents acted."""
         return self.map(lambda field: field.narrow(TIME_AXIS, 0, field.shape[TIME_AXIS] - 1))
 
@@ -73,7 +73,7 @@ class Rollout(NamedTuple):
     live: Annotated[Tensor, "T+1 B N 1"]  # it has a future at t: true after a time limit, false after a real ending
 
     @staticmethod
-    def to_time_limit(view: View, actions: Tensor, rewards: Tensor) -> "Rollout":
+    def to_time_limit(view: View, actions: Tensor, rewards: Tensor) -> Rollout:
         """Of episodes in which every agent takes every step."""
         live = torch.ones(len(actions) + 1, *actions.shape[1:], dtype=torch.bool)
         acted = torch.cat([live[1:], ~live[:1]])

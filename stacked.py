@@ -15,15 +15,12 @@ To add a network to a learner, give it an optimiser and, if it needs one, a targ
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Annotated, ParamSpec, TypeVar
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
 
 from envs import UserError
-
-Inputs = ParamSpec("Inputs")
-Result = TypeVar("Result")
 
 
 class MLP(nn.Module):
@@ -65,7 +62,7 @@ class MLP(nn.Module):
             bias.uniform_(-1, 1).mul_(bound)
         self.drawn = self.flat.sum()  # see require_as_drawn
 
-    def make_target(self) -> "MLP":
+    def make_target(self) -> MLP:
         """A copy of these networks, which `restart` and `update_targets` keep in step with them."""
         target = MLP(len(self.flat), self.sizes, self.used_inputs)
         target.flat.copy_(self.flat)
@@ -233,7 +230,7 @@ def require_stepped(owner: nn.Module) -> None:
             raise UserError(f"`{name}` has never taken a step, so its network is not trained. Call its step() in `update`.")
 
 
-def capture(step: Callable[Inputs, Result], enabled: bool) -> Callable[Inputs, Result]:
+def capture[**Inputs, Result](step: Callable[Inputs, Result], enabled: bool) -> Callable[Inputs, Result]:
     """Record `step` as a CUDA graph on its fourth call and replay it from then on; one call is always one step.
 
     `step` must have fixed shapes, never wait for the host, and keep its state in tensors that it changes in place.

@@ -307,7 +307,7 @@ class Bridge:
         """A reward as a number. It may come as an array with one in it."""
         try:
             return reward if isinstance(reward, float) else float(np.asarray(reward).item())
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise UserError(f"{self.env_id} paid {agent} {reward!r}. Wrap it so that a reward is one number.") from None
 
     def unpack(self, result: Any, method: str, parts: list[str]) -> Any:
@@ -453,7 +453,7 @@ def film(bridge: Bridge, policy: envs.Policy, episodes: int, one_copy: bool) -> 
     def take_picture(env: Any) -> None:
         try:
             picture = np.array(env.render())
-        except (NotImplementedError, AttributeError):
+        except NotImplementedError, AttributeError:
             picture = np.array(None)
         if picture.ndim != 3 or picture.shape[2] not in (3, 4):
             raise UserError(f'{bridge.env_id} gives no picture from render() with render_mode="rgb_array". Leave out --gif.')

@@ -248,7 +248,8 @@ ignores that, so it errs towards *undecided*.
 
 Each method's column gives the share of the gain that it keeps under the default recipe. No imputer is pre-trained.
 `drop` has none, and learns from complete steps alone. All update equally often. `bash run_all.sh --only
-heavy_loss` makes these runs, of 600,000 steps each. Where two numbers of seeds are given, `drop` and `interpolate` have the smaller.
+heavy_loss` makes these runs, of 600,000 steps each. Where two numbers of seeds are given, `drop` and `interpolate`
+have the smaller.
 
 {heavy_loss_table(results)}
 
