@@ -109,7 +109,7 @@ def pooled(yours: Results) -> list[Method]:
     for names in groups.values():
         # Seeds are counted once. Those of ia_marl.py share one random stream, so only a whole run can come twice.
         # Elsewhere seed k of a run is the run of --seed + k.
-        by_seed = {}
+        by_seed: dict[object, float] = {}
         for name in names:
             settings = yours[name].settings or {}
             first = settings.get("seed", 0)
