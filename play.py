@@ -287,7 +287,8 @@ def score(args: Args) -> dict[str, list[float | None]]:
         with gif.open("xb") as file:
             frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=100, loop=0)
     for name, values in scores.items():
-        values[saved["diverged"]] = torch.nan
+        for seed in saved["diverged"]:
+            values[seed] = torch.nan
         print(f"{name:<32}{values.nanmean():9.3f}")
     result = runlog.plain(scores)
     print(json.dumps(result))

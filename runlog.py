@@ -805,7 +805,8 @@ class Run:
     def finish(self, steps: float, scores: dict[str, Tensor], yardsticks: dict[str, Tensor]) -> dict[str, Any]:
         """Write and print the summary. `steps` is summed over seeds, and is divided by the time that training took."""
         for values in scores.values():
-            values[self.diverged] = torch.nan
+            for seed in self.diverged:
+                values[seed] = torch.nan
         summary: dict[str, Any] = {
             "steps_per_second": steps / self.training_seconds(),
             "seconds": time.perf_counter() - self.started,
