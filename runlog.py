@@ -380,7 +380,7 @@ def migrate(settings: dict[str, Any], script: str, version: int, source: Path) -
     """
     if version not in range(1, FORMAT_VERSION + 1):
         raise UserError(f"{source} has format {version}; this code reads up to {FORMAT_VERSION}. Update the code.")
-    if version == 1:
+    if version == 1 and (script == "ia_marl" or settings.get("imputer") == "gain"):
         settings = {"gain_hiding": 0.0} | settings
     if version == 1 and script != "ia_marl":
         by_rule = settings["env_id"] != "target" and settings["features"] == "tuned"

@@ -67,8 +67,14 @@ def verdict(yours: np.ndarray, ours: np.ndarray) -> str:
 # What a run is
 
 
+def metric_of(run: Result) -> str:
+    """The main score of the run's world, or the mean return of all agents if rows that were added by hand lack it."""
+    main = claims.main_metric(run.world)
+    return main if main in run.final else "return"
+
+
 def scores_of(run: Result) -> np.ndarray:
-    return run.final.get(claims.main_metric(run.world), run.final["return"])
+    return run.final[metric_of(run)]
 
 
 def steps_of(run: Result) -> float:
@@ -95,6 +101,21 @@ def loss_of(run: Result) -> str:
     return words
 
 
+def scores_by_seed(runs: list[Result]) -> np.ndarray | None:
+    """Each seed's score, once. None if a seed has two different scores, which shows that the runs are not one method."""
+    by_seed: dict[object, float] = {}
+    for run in runs:
+        settings = run.settings or {}
+        first = settings.get("seed", 0)
+        for k, score in enumerate(scores_of(run)):
+            # The seeds of ia_marl.py share one random stream, so only a whole run can come twice.
+            # Elsewhere seed k of a run is the run of --seed + k.
+            seed = (first, settings.get("num_seeds"), k) if settings.get("script") == "ia_marl" else first + k
+            if not math.isclose(by_seed.setdefault(seed, score), score, rel_tol=1e-4):  # a table keeps five digits
+                return None
+    return np.array(list(by_seed.values()))
+
+
 def pooled(yours: Results) -> list[Method]:
     """Folders with the same code and flags, but for their seeds, are one method."""
     groups = defaultdict(list)
@@ -107,16 +128,11 @@ def pooled(yours: Results) -> list[Method]:
 
     methods = []
     for names in groups.values():
-        # Seeds are counted once. Those of ia_marl.py share one random stream, so only a whole run can come twice.
-        # Elsewhere seed k of a run is the run of --seed + k.
-        by_seed: dict[object, float] = {}
-        for name in names:
-            settings = yours[name].settings or {}
-            first = settings.get("seed", 0)
-            for k, score in enumerate(scores_of(yours[name])):
-                seed = (first, settings.get("num_seeds"), k) if settings.get("script") == "ia_marl" else first + k
-                by_seed.setdefault(seed, score)
-        methods.append(Method(" + ".join(names), np.array(list(by_seed.values())), yours[names[0]]))
+        scores = scores_by_seed([yours[name] for name in names])
+        if scores is None:
+            methods += [Method(name, scores_of(yours[name]), yours[name]) for name in names]
+        else:
+            methods.append(Method(" + ".join(names), scores, yours[names[0]]))
     return methods
 
 
@@ -157,11 +173,15 @@ def tables(ours: Results, yours: Results) -> list[Table]:
         if not rivals:  # we have no run under this loss, so show those without any
             rivals = [name for name, run in in_world.items() if loss_of(run) == "no loss"]
 
+        metric = metric_of(method.run)
         rows = [describe(method) + ["", "", ""]]
         for name in rivals:
-            rival = Method(name, scores_of(ours[name]), ours[name])
+            rival = Method(name, ours[name].final[metric], ours[name])
             rows.append(describe(rival) + against(method, rival))
-        found.append(Table(f"{claims.title(world)}, {loss}", rows))
+        caption = f"{claims.title(world)}, {loss}"
+        if metric != claims.main_metric(world):
+            caption += ", by the mean return of all agents"
+        found.append(Table(caption, rows))
     return found
 
 

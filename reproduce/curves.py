@@ -12,7 +12,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ from runlog import UserError
 
 COLUMNS = ["run", "world", "metric", "seed", "final", "curve"]
 CURVES = ("return", "predator_return", "prey_return", "collisions_per_agent")  # the metrics whose history is kept
+OUR_WORLD = re.compile(rf"(pairs|tag|{'|'.join(envs.TASKS)})\d+")
 FORMULA_SIGNS = ("=", "+", "-", "@")
 HAS_RECIPE = "has_recipe"  # a metric that marks an IA-MARL run. One without it was made before ia_marl.py had recipes.
 LEARNT = "learnt_assignment"  # likewise, a run in which the network chose each agent's place, and no rule did
@@ -39,6 +40,7 @@ class Result(NamedTuple):
     final: dict[str, np.ndarray]  # (seeds,)
     curves: dict[str, np.ndarray]  # (seeds, rows), and `global_step`, (1, rows)
     settings: dict[str, Any] | None = None  # None for a row that someone added without them
+    seeds: tuple[int, ...] = ()  # their numbers in a table, which need not be 0, 1, 2
 
 
 Results = dict[str, Result]  # by the run's name
@@ -97,6 +99,12 @@ def settings_in_name(run: str) -> dict[str, Any]:
     return {"p_missing": float(p[1]) if p else 0.0, "burst_length": float(burst[1]) if burst else None}
 
 
+def world_in_name(run: str) -> str:
+    """The world of one of our runs."""
+    world = run.split("_")[0]
+    return f"{world} self-play" if "fixed" in run else world  # tag's fixed opponents are scored against each other
+
+
 def as_yours(run: str, reason: str) -> str:
     """Another name for a run that has the name of one of ours, and is not that run."""
     print(f"{run} is not our run of that name ({reason}), so it is shown as yours.")
@@ -110,10 +118,7 @@ def name_of(folder: Path, result: Result) -> str:
     assert result.settings is not None
     flags = {name: value for name, value in result.settings.items() if name != "code"}
     reason = experiments.differences(folder.name, flags, began_before_recipes(runlog.read_args(folder)))
-    world = folder.name.split("_")[0]
-    if "fixed" in folder.name:  # tag's fixed opponents are scored against each other
-        world += " self-play"
-    if result.world != world:
+    if result.world != world_in_name(folder.name):
         reason = f"it is a run of {result.world}"
     return as_yours(folder.name, reason) if reason else folder.name
 
@@ -211,19 +216,26 @@ def table_rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     raise ValueError(f"its first line must name the columns {', '.join(COLUMNS)}")
 
 
+def is_score(metric: str) -> bool:
+    """Whether claims and tables rest on this metric, so that every seed must have it."""
+    return metric.split("/")[-1] in (*CURVES, "completion_time", "success_rate", "settled_rate")
+
+
 def read_table(path: Path) -> Results:
     worlds: dict[str, str] = {}
     rows: dict[str, dict[str, dict[int, Row]]] = defaultdict(lambda: defaultdict(dict))  # by run, metric and seed
     settings: dict[str, dict[str, Any]] = {}
     for line, cells in table_rows(path):
-        run, world, metric = from_cell(cells["run"]), from_cell(cells["world"]), cells["metric"]
+        run, world, metric = from_cell(cells["run"]), from_cell(cells["world"]), from_cell(cells["metric"])
         if metric.lower() in (*CURVES, "global_step"):
             metric = metric.lower()
+        if OUR_WORLD.fullmatch(world.lower()):
+            world = world.lower()
         row = Row(line, numbers_in(cells["final"], line), numbers_in(cells["curve"], line))
         seed, *more = numbers_in(cells["seed"], line) or [0]
         if not (run and world and metric) or more or seed % 1 != 0 or len(row.final) > 1:
             raise ValueError(f"line {line} needs a run, a world, a metric, a whole seed and at most one final score")
-        if metric in CURVES and not np.isfinite(row.final).all():
+        if is_score(metric) and not np.isfinite(row.final).all():
             raise ValueError(f"line {line} has the score {cells['final']}, and a mean of the other seeds would flatter {run}")
         if worlds.setdefault(run, world) != world:
             raise ValueError(f"line {line} puts {run} in {world}, but it is a run of {worlds[run]}. Give each its own name")
@@ -240,9 +252,14 @@ def read_table(path: Path) -> Results:
 
     results = {}
     for run, of_run in rows.items():
+        # A run of ours came from its folder, whose settings were checked then. That also left it the row eval_episodes.
         name = run
-        if run in experiments.NAMES and run not in settings:
-            name = as_yours(run, "it has no settings")
+        if run in experiments.NAMES and (run not in settings or "eval_episodes" not in of_run):
+            name = as_yours(run, "its rows were added by hand")
+        elif run in experiments.NAMES and worlds[run] != world_in_name(run):
+            name = as_yours(run, f"it is a run of {worlds[run]}")
+        if name in results or (name != run and name in rows):
+            raise ValueError(f"two runs would be called {name}. Rename one")
         results[name] = assemble(run, worlds[run], of_run)._replace(settings=settings.get(run))
     return results
 
@@ -253,7 +270,7 @@ def assemble(run: str, world: str, rows: dict[str, dict[int, Row]]) -> Result:
     curves = {}
     seeds = sorted(rows["return"])
     for metric, by_seed in rows.items():
-        of_whole_run = len(by_seed) == 1 and metric not in CURVES  # such as global_step, or a timing
+        of_whole_run = len(by_seed) == 1 and not is_score(metric)  # such as global_step, or a timing
         if not of_whole_run and sorted(by_seed) != seeds:
             raise ValueError(f"{run} has return for the seeds {seeds}, but {metric} for {sorted(by_seed)}")
         ordered = [by_seed[seed] for seed in sorted(by_seed)]
@@ -270,7 +287,11 @@ def assemble(run: str, world: str, rows: dict[str, dict[int, Row]]) -> Result:
     lengths = {len(curve) for of_metric in curves.values() for curve in of_metric}
     if "return" not in final or "return" not in curves or "global_step" not in curves or len(lengths) != 1:
         raise ValueError(f"{run} needs the rows return and global_step, with curves of one length")
-    return Result(world, as_arrays(final), as_arrays(curves))
+    steps, *others = curves["global_step"]
+    if any(other != steps for other in others):
+        raise ValueError(f"the seeds of {run} differ in their global_step. Give each length a run of its own")
+    curves["global_step"] = [steps]
+    return Result(world, as_arrays(final), as_arrays(curves), seeds=tuple(seeds))
 
 
 def as_cell(name: str) -> str:
@@ -299,8 +320,8 @@ def read_path(path: Path) -> Results:
         raise UserError(f"{path} is damaged, or is no run folder or curves.csv of this project: {error!r}.") from error
 
 
-def read(inputs: Iterable[str | Path]) -> Results:
-    """A folder replaces a table's run of the same name, but never another folder's."""
+def read(inputs: Iterable[str | Path], outdated: Collection[str] = ()) -> Results:
+    """A folder replaces a table's run of the same name, but never another folder's. Tables lose their `outdated` runs."""
     paths = [Path(path).expanduser().resolve() for path in inputs]
     results: Results = {}
     folders: dict[str, Path] = {}
@@ -310,7 +331,11 @@ def read(inputs: Iterable[str | Path]) -> Results:
             if namesake != path:
                 raise UserError(f"{namesake} and {path} have one name, which labels their curves. Rename one.")
         found = read_path(path)
+        if path.is_file():
+            found = {name: result for name, result in found.items() if name not in outdated}
         for name in sorted(found.keys() & results.keys()):
+            if found[name].world != results[name].world:
+                raise UserError(f"{name} is a run of {results[name].world}, and in {path} of {found[name].world}. Rename one.")
             print(f"{name} of {path} replaces the earlier run of that name.")
         results.update(found)
     return results
@@ -321,10 +346,10 @@ def as_table(results: Results) -> str:
     text = io.StringIO()
     table = csv.writer(text, lineterminator="\n")
     table.writerow([*COLUMNS, "settings"])
-    for run, (world, final, curves, settings) in sorted(results.items()):
+    for run, (world, final, curves, settings, seeds) in sorted(results.items()):
         for metric in sorted(final | curves):
             style = ".0f" if metric == "global_step" else ".4g"
-            num_rows = len(final[metric]) if metric in final else 1
+            num_rows = len(final[metric]) if metric in final else len(curves[metric])
             for seed in range(num_rows):
                 score = curve = ""
                 if metric in final:
@@ -332,7 +357,8 @@ def as_table(results: Results) -> str:
                 if metric in curves:
                     curve = " ".join(format(x, style) for x in curves[metric][seed])
                 flags = json.dumps(settings) if metric == "global_step" and settings is not None else ""
-                table.writerow([as_cell(run), as_cell(world), metric, seed, score, curve, flags])
+                number = seeds[seed] if seeds else seed
+                table.writerow([as_cell(run), as_cell(world), as_cell(metric), number, score, curve, flags])
     return text.getvalue()
 
 

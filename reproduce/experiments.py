@@ -380,7 +380,8 @@ NAMES = {job.name for job in jobs_of(EXPERIMENTS, PROTOCOLS["full"]) if job.scri
 # The flags that say which run a folder holds. The others' defaults have changed since folders of format 1 were made.
 DEFINING = set(
     "env_id num_pairs num_predators num_agents algo static_graph information neighbourhood_size features "
-    "critic imputer update_rule p_missing total_timesteps".split()
+    "gru reward critic imputer update_rule p_missing p_missing_per_agent burst_length lose "
+    "total_timesteps eval_episodes".split()
 )
 
 

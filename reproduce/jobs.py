@@ -351,9 +351,10 @@ def finish(jobs: list[Job], all_jobs: list[Job], root: Path) -> None:
     state = states(all_jobs, root)
     folders = [root / job.name for job in all_jobs if state[job.name] == DONE and job.script != "play"]
     if folders:
-        for earlier in root / "curves.csv", *root.glob("figures/*.png"):  # they may show runs that no longer count
-            earlier.unlink(missing_ok=True)
-        report.write(folders, root)
+        for earlier in root.glob("figures/*.png"):  # they may show runs that no longer count
+            earlier.unlink()
+        # The folders say what our runs gave. The earlier table is read for any rows that the user has added.
+        report.write([*root.glob("curves.csv"), *folders], root, outdated=set(state))
 
     failed = [job for job in jobs if state[job.name] != DONE]
     if failed:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 import runlog
@@ -351,7 +351,7 @@ for 1,000 episodes of one seed.
     return re.sub(r"\n{3,}", "\n\n", text).rstrip() + "\n"  # whatever was left out has left empty lines
 
 
-def check(results: Results, out: Path) -> None:
+def check(results: Results, out: Path, outdated: Collection[str]) -> None:
     """Refuse what would mislead, or would destroy something in `out`."""
     if not results:
         raise UserError("Give at least one finished run folder, or a curves.csv.")
@@ -360,15 +360,22 @@ def check(results: Results, out: Path) -> None:
             raise UserError(f"{out / name} was not written by plot.py, and would be replaced. Choose another --out.")
     old_table = out / "curves.csv"
     if old_table.exists():
-        lost = curves.read([old_table]).keys() - results.keys()
-        if lost:
-            raise UserError(f"{old_table} holds other runs, such as {min(lost)}. Give it as an input too, or change --out.")
+        for run, earlier in curves.read([old_table], outdated).items():
+            if run not in results or results[run].world != earlier.world:
+                raise UserError(f"{old_table} holds other runs, such as {run}. Give it as an input too, or change --out.")
+        for _, cells in curves.table_rows(old_table):
+            for column in cells.keys() - {*curves.COLUMNS, "settings"}:
+                if cells[column]:
+                    raise UserError(f"{old_table} would lose its column {column!r}. Move that table, or change --out.")
 
 
-def write(inputs: Iterable[str | Path], out: Path, pdf: bool = False) -> None:
-    """Read run folders and tables, and write everything that can be made from them into the folder `out`."""
-    results = curves.read(inputs)
-    check(results, out)
+def write(inputs: Iterable[str | Path], out: Path, pdf: bool = False, outdated: Collection[str] = ()) -> None:
+    """Read run folders and tables, and write everything that can be made from them into the folder `out`.
+
+    Whatever a table holds of the `outdated` runs is dropped.
+    """
+    results = curves.read(inputs, outdated)
+    check(results, out, outdated)
 
     ours = {run: result for run, result in results.items() if run in experiments.NAMES}
     yours = {run: result for run, result in results.items() if run not in ours}

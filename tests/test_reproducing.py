@@ -413,6 +413,9 @@ def test_a_table_reads_the_same_in_any_order_case_and_separator(tmp_path):
         ("a,v,return,2,8,6 7", "line 5 puts a in v"),
         ("a,w,return,2,nan,6 7", "line 5 has the score nan"),
         ("a,w,return,2,8,5,6 7", "line 5 has more cells"),
+        ("a,w,tested15/return,0,nan,", "line 5 has the score nan"),
+        ("a,w,tested15/return,0,7,", r"tested15/return for \[0\]"),
+        ("a,w,global_step,1,,1 9", "differ in their global_step"),
         ("a,w,prey_return,1,8,6 7", r"prey_return for \[1\]"),
     ],
 )
@@ -453,7 +456,7 @@ def test_a_folder_is_one_of_our_runs_only_with_that_run_s_settings(mine, tmp_pat
 
 
 def test_a_table_of_format_1_keeps_our_runs_and_a_new_row_without_settings_is_the_user_s(tmp_path):
-    old = [line.replace("a,w", "pairs1_gain_p0.2,pairs1") for line in TABLE]
+    old = [line.replace("a,w", "pairs1_gain_p0.2,pairs1") for line in [*TABLE, "a,w,eval_episodes,0,500,"]]
     migrated = read_lines(old, tmp_path)
     assert compare.loss_of(migrated["pairs1_gain_p0.2"]) == "p = 0.2"
     new = curves.as_table(migrated).splitlines()
@@ -462,8 +465,39 @@ def test_a_table_of_format_1_keeps_our_runs_and_a_new_row_without_settings_is_th
         "pairs1_gain_p0.2": "p = 0.2",
         "pairs1_maddpg (yours)": "unknown loss",
     }
-    with pytest.raises(runlog.UserError, match="line 5 has 'p=0.2' where settings belong"):
+    with pytest.raises(runlog.UserError, match="line 6 has 'p=0.2' where settings belong"):
         read_lines([*new, "b,w,return,0,5,3 4,p=0.2"], tmp_path)
+
+
+def test_rows_added_by_hand_are_never_ours_and_survive_being_written_back(tmp_path):
+    rows = [*TABLE, "a,w,collisions_per_agent,0,,1 2", "a,w,collisions_per_agent,1,,3 4"]
+    rows = [row.replace("a,w", "target3_gpg,Target3").replace(",1,", ",42,") for row in rows]
+    again = read_lines([curves.as_table(read_lines(rows, tmp_path))], tmp_path)
+    assert list(again) == ["target3_gpg (yours)"]
+    (run,) = again.values()
+    assert (run.world, run.seeds, run.curves["collisions_per_agent"].tolist()) == ("target3", (0, 42), [[1, 2], [3, 4]])
+
+
+def test_plotting_again_loses_no_run_and_no_column(tmp_path, monkeypatch):
+    monkeypatch.setattr(figures, "draw_all", lambda results, yours: {})
+    table, other = tmp_path / "curves.csv", tmp_path / "other.csv"
+    table.write_text("\n".join(TABLE))
+    other.write_text("\n".join(TABLE).replace("a,w", "a,v"))
+    for inputs, message in ([other], "holds other runs"), ([table, other], "Rename one"):
+        with pytest.raises(runlog.UserError, match=message):
+            report.write(inputs, tmp_path)
+    table.write_text("\n".join(row + ",notes" for row in TABLE))
+    with pytest.raises(runlog.UserError, match="would lose its column 'notes'"):
+        report.write([table], tmp_path)
+
+
+def test_run_all_keeps_the_rows_that_a_user_added_and_drops_its_own_outdated_ones(mine, tmp_path, monkeypatch):
+    monkeypatch.setattr(figures, "draw_all", lambda results, yours: {})
+    monkeypatch.setattr(jobs, "states", lambda *_: {"done": jobs.DONE, "outdated": jobs.TO_DO})
+    shutil.copytree(mine, tmp_path / "done")
+    (tmp_path / "curves.csv").write_text("\n".join([*TABLE, *(row.replace("a,w", "outdated,w") for row in TABLE[1:])]))
+    jobs.finish([], [job("done", ""), job("outdated", "")], tmp_path)
+    assert curves.read([tmp_path / "curves.csv"]).keys() == {"a", "done"}
 
 
 def made_up(scores, steps=1000, **settings):
@@ -484,6 +518,18 @@ def test_your_folders_are_pooled_and_judged_against_our_runs_under_the_same_loss
         ["same", "4", "1,000", "3.00 ± 3.44", "2.50", f"{chance:.2f}", "undecided", ""],
     ]
     assert edited.rows[1][-2] == "too few seeds" and lossier.rows[1][::7] == ["lossless", "loss (no loss)"]
+
+
+def test_two_scores_for_one_seed_are_two_methods():
+    found = compare.tables({}, {"base": made_up([4, 5]), "variant": made_up([1, 2])})
+    assert [table.rows[0][:2] for table in found] == [["base", "2"], ["variant", "2"]]
+
+
+def test_both_sides_are_judged_by_one_metric():
+    yours = made_up([4, 5])._replace(world="tag3")
+    ours = yours._replace(final={"return": np.array([1.0, 2]), "predator_return": np.array([20.0, 21])})
+    (table,) = compare.tables({"ours": ours}, {"yours": yours})
+    assert table.rows[1][4] == "1.50" and table.caption.endswith("all agents")
 
 
 NASTY = r"[*]a_b|c \\input{x} $^~%#& <b>é 方法"
