@@ -13,6 +13,7 @@ Tensors are made on torch's default device, so torch.set_default_device("cuda") 
 """
 
 import base64
+import codecs
 import csv
 import json
 import math
@@ -749,7 +750,9 @@ def read_trace(path: str | Path) -> str:
         return UserError(f"The loss trace {path} {cause}")
 
     try:
-        lines = Path(path).expanduser().read_text(encoding="utf-8-sig").splitlines()
+        content = Path(path).expanduser().read_bytes()
+        is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # Excel's "Unicode text"
+        lines = content.decode("utf-16" if is_utf16 else "utf-8-sig").splitlines()
     except UnicodeDecodeError:
         raise fault("is not UTF-8 text. Save it as CSV UTF-8.") from None
     except OSError as error:
@@ -815,7 +818,7 @@ def unpack_trace(packed: str, names: Sequence[str]) -> Annotated[Tensor, "steps 
     if not all(label in pattern for label in labels):
         stems = {label.rstrip("0123456789") for label in pattern}  # "" for 0, 1, 2, and "node" for node0, node1
         stem = stems.pop()
-        if stems or stem in pattern:
+        if stems or stem in pattern or any(label in pattern for label in labels):  # some names match, and some do not
             raise UserError(f"The loss trace's agents must be numbered, or have this world's names: {', '.join(names)}.")
         labels = sorted(pattern, key=lambda label: int(label.removeprefix(stem)))[: len(names)]
     return torch.tensor([[mark == "0" for mark in pattern[label]] for label in labels]).T.contiguous()

@@ -224,6 +224,10 @@ class GAIN(nn.Module):
         judged = (1 - b) * exists  # a record beyond the episode's edge is no test of D
         return logits, arrived, judged
 
+    def mismatch(self, batch: Windows, proposal: Annotated[Tensor, "S F B"]) -> Annotated[Tensor, "S"]:
+        """Eq. 6. TableGAIN, below, has another measure for columns of 0 and 1."""
+        return reconstruction_loss(batch, proposal)
+
     def update(self, batch: Windows) -> None:
         """Algorithm 1. Z and H are drawn afresh for each of its two halves."""
         # Lines 1 to 4: D learns to spot the records that G made up.
@@ -235,7 +239,7 @@ class GAIN(nn.Module):
         # Lines 5 to 8: G learns to reproduce what arrived, and to fool D (Eq. 12).
         proposal = self.generate(self.hide(batch), frozen=False)
         completed = complete(batch, proposal)
-        loss = self.alpha * reconstruction_loss(batch, proposal)
+        loss = self.alpha * self.mismatch(batch, proposal)
         if self.adversarial:
             logits, arrived, judged = self.discriminate(batch, completed, frozen=True)
             loss = loss + generator_loss(logits, arrived, judged)
@@ -273,6 +277,7 @@ class TableGAIN(GAIN):
         self.calibrate(x, exists)
         self.rows = self.prepare(x, exists)
         self.deviation = self.moments()[1].mT.clamp(min=0.02)  # (1, C, 1)
+        self.is_binary = binary_columns(table)[:, None]  # (C, 1)
         self.generator.constants[-1].copy_(self.centre.logit(eps=1e-3))  # G starts at the columns' means
 
     def generate(self, batch: Windows, frozen: bool) -> Tensor:
@@ -284,6 +289,13 @@ class TableGAIN(GAIN):
         """Also hide what other rows have lost, so that G practises on the holes that this table really has."""
         others = torch.randint(self.rows.holes.shape[2], batch.holes.shape[2:])
         return super().hide(batch).without(self.rows.holes[..., others])
+
+    def mismatch(self, batch: Windows, proposal: Tensor) -> Tensor:
+        """Cross-entropy for 0/1 columns, as GAIN's authors have it. Squared error has no slope where a sigmoid is
+        near 0, so G would never learn a rare class."""
+        squared = (proposal - batch.data).square()
+        cross_entropy = F.binary_cross_entropy(proposal, batch.data, reduction="none")
+        return (batch.mask * torch.where(self.is_binary, cross_entropy, squared)).sum(1).mean(1)
 
     def fit(self, steps: int) -> None:
         for step in range(steps):
@@ -298,17 +310,30 @@ def columns_lost_together(x: Annotated[Tensor, "... C"]) -> Annotated[Tensor, "C
     return groups
 
 
+def binary_columns(table: Annotated[Tensor, "rows C"]) -> Annotated[Tensor, "C"]:
+    return ((table == 0) | (table == 1) | table.isnan()).all(0)
+
+
+def always_has_a_one(columns: Annotated[Tensor, "rows K"]) -> bool:
+    """Of 0/1 columns that never hold two 1s in a row: is there no row without any?"""
+    complete_rows = columns[~columns.isnan().any(1)]
+    if len(complete_rows) > 0:
+        return bool((complete_rows.sum(1) == 1).all())
+    # Every row has a hole. The columns' shares of 1s must then add up to 1, within three standard errors.
+    rows_seen = (~columns.isnan()).sum(0).min()
+    return bool(columns.nanmean(0).sum() > 1 - 3 / rows_seen.sqrt())
+
+
 def one_hot_codes(table: Annotated[Tensor, "rows C"]) -> list[slice]:
     """The runs of neighbouring 0/1 columns that hold exactly one 1 in every row, as far as the holes let us see."""
-    is_binary = ((table == 0) | (table == 1) | table.isnan()).all(0).tolist()
+    is_binary = binary_columns(table).tolist()
     codes = []
     start = 0
     while start < len(is_binary):
         stop = start
         while stop < len(is_binary) and is_binary[stop] and table[:, start : stop + 1].nansum(1).max() == 1:
             stop += 1
-        sums = table[:, start:stop].sum(1)  # NaN in a row with a hole
-        if stop - start >= 2 and (sums == 1).any() and not (sums == 0).any():
+        if stop - start >= 2 and always_has_a_one(table[:, start:stop]):
             codes.append(slice(start, stop))
             start = stop
         else:
@@ -318,8 +343,7 @@ def one_hot_codes(table: Annotated[Tensor, "rows C"]) -> list[slice]:
 
 def choose_categories(table: Annotated[Tensor, "rows C"], filled: Annotated[Tensor, "rows C"]) -> Tensor:
     """G proposes 0.9 where it means 1. Give a column of two values one of them, and a one-hot code a single 1."""
-    is_binary = ((table == 0) | (table == 1) | table.isnan()).all(0)
-    chosen = torch.where(is_binary, filled.round(), filled)
+    chosen = torch.where(binary_columns(table), filled.round(), filled)
     for code in one_hot_codes(table):
         likeliest = (2 * table[:, code] - 0.5).where(~table[:, code].isnan(), filled[:, code]).argmax(1)
         chosen[:, code] = F.one_hot(likeliest, code.stop - code.start)

@@ -939,7 +939,8 @@ def own_opponents(run_dir: str, saved: dict[str, Any]) -> list[Agents]:
         paths = [folder / Path(path).expanduser() for path in against]
         if all(path.exists() for path in paths):
             if paths:
-                print(f"Note: the opponents of {run_dir} are read from {' and '.join(map(str, paths))}.", file=sys.stderr)
+                where = " and ".join(map(str, paths))
+                print(f"Note: {run_dir} stored only its opponents' paths. We take what is now in {where}.", file=sys.stderr)
             world = {name: saved["args"][name] for name in ("env_id", "num_predators", "num_seeds")}
             return load_opponents(Args(against=tuple(map(str, paths)), **world))
     raise UserError(f"The opponents of {run_dir} are gone: {' '.join(against)}. Put them back, or give play.py --against.")

@@ -196,6 +196,8 @@ def complete(args: Any) -> Any:
     if "loss_trace" in written and args.loss_trace is not None:
         has_moved = args.loss_trace == stored.get("loss_trace") and not Path(args.loss_trace).expanduser().exists()
         args.loss_pattern = stored["loss_pattern"] if has_moved else envs.read_trace(args.loss_trace)
+    elif "loss_trace" in written:  # as None, which a run with a trace must then refuse as a changed setting
+        args.loss_pattern = type(args).loss_pattern
     return args
 
 

@@ -259,8 +259,8 @@ class Bridge:
                 agents = self.start(first, 0, row.obs[0])
                 finished: set[Any] = set()
                 seen: list[np.ndarray] = []
-                while agents and len(seen) < 10:
-                    if beside is not None:
+                while agents and len(seen) < self.longest_episode:  # a shared clock may show only in when it ends
+                    if beside is not None and len(seen) < 10:  # a reset may be slow
                         with random_state_kept():  # sharing NumPy's global generator is no harm
                             self.start(beside, 1, self.blank_row(1).obs[0])
                             beside.step({agent: action[agent] for agent in beside.agents})

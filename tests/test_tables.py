@@ -41,10 +41,26 @@ def test_every_class_of_a_one_hot_code_is_recovered(classes, scale, together):
     assert min(code[(label == k) & holes[:, k], k].mean() for k in range(classes)) > 0.9
 
 
+def test_a_class_that_the_generator_has_ruled_out_still_has_a_gradient():
+    imputer = gain.TableGAIN(torch.tensor([[1.0, 1.0], [0.0, 0.5], [0.0, 0.0]]))  # only the first column is binary
+    logits = torch.full((1, 2, 1), -12.0, requires_grad=True)
+    ones = torch.ones(1, 2, 1)
+    imputer.mismatch(gain.Windows(ones, ones, 0 * ones), logits.sigmoid()).backward()
+    assert logits.grad.flatten().tolist() == pytest.approx([-1, 0], abs=1e-3)
+
+
 def test_only_exclusive_neighbours_count_as_a_one_hot_code():
     nan = math.nan
     table = torch.tensor([[0.5, 1, 0, 0, 1, 0, 1, 0], [1, 0, 1, 0, 0, 1, 1, 0], [0, 0, nan, 1, 1, 0, 0, 0]])
     assert gain.one_hot_codes(table) == [slice(1, 4), slice(4, 6)]
+
+
+def test_a_code_is_found_even_if_no_row_of_it_is_complete():
+    code = torch.eye(10)[torch.randint(10, (2000,))]
+    holes = (torch.rand(2000, 10) < 0.5) | torch.eye(10, dtype=torch.bool).repeat(200, 1)
+    assert gain.one_hot_codes(code.masked_fill(holes, math.nan)) == [slice(0, 10)]
+    rare_flags = code * (torch.rand(2000, 1) < 0.3)  # most rows have no 1 at all
+    assert gain.one_hot_codes(rare_flags.masked_fill(holes, math.nan)) == []
 
 
 def test_a_table_comes_back_of_its_own_kind_and_leaves_the_caller_alone():

@@ -36,7 +36,7 @@ def test_a_trace_reads_the_same_however_it_was_saved():
     for content in [
         text(),
         "\ufeff" + text().replace(",", ";").replace("\n", "\r\n"),
-        text().replace(",", "\t"),
+        text().replace(",", "\t").encode("utf-16"),
         text(ROWS[::-1], "Arrived, STEP ,note,Agent", '{2}, {0} ,"a, b",{1}'),
         text([(t, i, "TRUE" if x else "false") for t, i, x in ROWS]).replace("\n", "\n\n,,\n"),
         "Our radio\n\n" + text([(t + 100, 9 + i, x) for t, i, x in ROWS], '"step","agent","arrived"', "{0}.0,{1},{2}.0"),
@@ -52,6 +52,8 @@ def test_agents_are_matched_by_name_or_else_in_rising_order():
     assert (~link(text(), 2).trace).tolist() == ARRIVED[:, :2].tolist()
     with pytest.raises(runlog.UserError, match="this world's names: agent_0, agent_1"):
         link(named, 2)
+    with pytest.raises(runlog.UserError, match="this world's names"):  # or agent_0 would get the losses of agent_1
+        link(text(row="{0},agent_{1},{2}"), ["adversary_0", "agent_0", "agent_1"])
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,7 @@ def test_agents_are_matched_by_name_or_else_in_rising_order():
         (text([]), "no rows"),
         (text([(0, 0, 0.5)]), "line 2"),
         (text([(0, 0, "")]), "line 2"),
-        (text().encode("utf-16"), "UTF-8"),
+        (("é" + text()).encode("latin-1"), "UTF-8"),
     ],
     ids=lambda x: str(x)[:20],
 )
@@ -113,6 +115,7 @@ def test_a_run_needs_the_file_only_once_and_notices_a_changed_one(script, short_
         run(script, f"{flags} --run-dir broken --checkpoint-seconds 0")
     Path("t.csv").write_text(text([(0, 0, 1 - ROWS[0][2]), *ROWS[1:]]))
     assert refused(run(script, f"{flags} --run-dir broken --resume"), "--loss-trace now holds other losses")
+    assert refused(run(script, f"{flags} --run-dir broken --resume --loss-trace None"), "--loss-trace now holds other")
     Path("t.csv").unlink()
     assert run(script, f"{flags} --run-dir broken --resume") == 0
     assert_same_run("whole", "broken")

@@ -329,6 +329,25 @@ def train_on(monkeypatch, tmp_path):
     return train
 
 
+def test_a_shared_clock_is_noticed_even_if_it_shows_only_at_the_end_of_a_long_episode(train_on):
+    clock = {}
+
+    class Long(Five):
+        max_cycles = 25
+
+        def step(self, actions):
+            clock["t"] += 1
+            over = clock["t"] >= 25
+            self.agents = [] if over else self.agents
+            return self.each(np.zeros(1)), dict(self.pay), self.each(False), self.each(over), self.each({})
+
+        def reset(self, seed=None, options=None):
+            clock["t"] = 0
+            return super().reset()
+
+    assert train_on(Long)["return/a"] == [25]
+
+
 @pytest.mark.parametrize("num_envs", [1, 4])
 def test_a_simulator_that_exists_once_scores_rightly(num_envs, train_on):
     clock, made = {}, []
