@@ -317,9 +317,12 @@ def binary_columns(table: Annotated[Tensor, "rows C"]) -> Annotated[Tensor, "C"]
 def always_has_a_one(columns: Annotated[Tensor, "rows K"]) -> bool:
     """Of 0/1 columns that never hold two 1s in a row: is there no row without any?"""
     complete_rows = columns[~columns.isnan().any(1)]
-    if len(complete_rows) > 0:
-        return bool((complete_rows.sum(1) == 1).all())
-    # Every row has a hole. The columns' shares of 1s must then add up to 1, within three standard errors.
+    if (complete_rows.sum(1) == 0).any():
+        return False
+    if len(complete_rows) >= 100:
+        return True
+    # So few complete rows could all have a 1 by chance. The columns' shares of 1s must also add up to 1, within three
+    # standard errors.
     rows_seen = (~columns.isnan()).sum(0).min()
     return bool(columns.nanmean(0).sum() > 1 - 3 / rows_seen.sqrt())
 
