@@ -59,6 +59,8 @@ class Args:
     )
     out: Path = Path("runs/all")
     """where runs, figures and tables go"""
+    skip: Path | None = None
+    """a curves.csv; runs that it holds with the same settings are not made again"""
     jobs: int | None = None
     """runs at once (default: one for each core, if memory allows)"""
     fast_matmul: bool = False
@@ -125,6 +127,29 @@ def states(jobs: list[Job], root: Path) -> dict[str, str]:
         except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
             state[job.name] = f"a file of its run is damaged or gone ({error}). Move its folder away."
     return state
+
+
+def not_in_table(jobs: list[Job], table: Path) -> list[Job]:
+    """The jobs whose results the table lacks, and the runs that those need."""
+    from reproduce import curves  # only here, or each job's process would import SciPy
+
+    results = curves.read([table])
+
+    def is_held(job: Job) -> bool:
+        run, _, test = job.name.partition("/")  # a test is named RUN/tested15
+        if run not in results:
+            return False
+        if test:
+            return f"{test}/return" in results[run].final and is_held(by_name[run])
+        flags = dict(results[run].settings or {})
+        flags.pop("code", None)
+        # A run from a table of format 1 names no script, and too few of its settings to tell.
+        return flags.pop("script", None) == job.script and not runlog.differences(flags, job.settings(), extending=False)
+
+    by_name = {job.name: job for job in jobs}
+    missing = [job for job in jobs if not is_held(job)]
+    needed = {name for job in missing for name in job.inputs()}
+    return [job for job in jobs if job in missing or job.name in needed]
 
 
 # What a job needs
@@ -433,6 +458,10 @@ def main(args: Args) -> None:
     protocol = experiments.PROTOCOLS[name]._replace(fast_matmul=args.fast_matmul)
     all_jobs = experiments.jobs_of(experiments.EXPERIMENTS, protocol)
     jobs = experiments.jobs_of(chosen, protocol) if chosen else all_jobs
+    if args.skip is not None:
+        asked = len(jobs)
+        jobs = not_in_table(jobs, args.skip)
+        print(f"{args.skip} already holds {asked - len(jobs)} of {asked} runs.")
     carry_out(jobs, all_jobs, args.out.expanduser().resolve() / name, args)
 
 

@@ -105,6 +105,18 @@ def test_a_name_stands_for_its_flags():
     assert (team.env_id, team.num_agents, team.num_seeds) == ("target", 10, 5)
 
 
+def test_a_table_spares_only_the_runs_that_it_holds_with_the_same_settings(tmp_path):
+    def left(table, protocol):
+        return [job.name for job in jobs.not_in_table(listing("coordination", protocol=protocol), table)]
+
+    results = {name: run for name, run in curves.read([PUBLISHED]).items() if name.endswith("5_informarl")}
+    del results["line5_informarl"].final["tested7/return"]
+    table = tmp_path / "curves.csv"
+    table.write_text(curves.as_table(results))
+    assert left(table, "few-seeds") == ["line5_informarl", "line5_informarl/tested7"]  # the test needs its run's folder
+    assert len(left(table, "full")) == len(listing("coordination"))  # five seeds, where the table has three
+
+
 def test_a_failure_stops_nothing_and_a_second_call_skips_or_refuses(carry_out, tmp_path, monkeypatch):
     root = tmp_path / "my results $HOME" / "quick"
     pair, tag = "pairs1_gain_p0.1_pre10000", "tag3_gain_p0.1_pre10000"
