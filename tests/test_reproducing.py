@@ -354,6 +354,21 @@ def test_your_run_is_drawn_beside_ours_and_the_docs_are_what_the_table_gives(min
     assert PUBLISHED.stat().st_size < 2e6
 
 
+def test_the_readmes_headline_figures_stand_in_the_sections_that_it_links_to():
+    def numbers(text):
+        return set(re.findall(r"-?\d+(?:\.\d+)?%?", text))
+
+    row = r"^\| \[.*?\]\((docs/[\w-]+\.md)#([\w-]+)\).*? \| (.*) \| (.*) \|$"
+    rows = re.findall(row, (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert len(rows) >= 6
+    for page, anchor, ours, beside in rows:
+        _, *sections = re.split(r"^#+ ", (ROOT / page).read_text(), flags=re.MULTILINE)
+        (section,) = [text for text in sections if text.splitlines()[0].lower().replace(" ", "-") == anchor]
+        assert numbers(ours) <= numbers(section), ours
+        if anchor not in ("scalability", "learnt-coordination"):  # these two are set beside another table's figures
+            assert numbers(beside) <= numbers(section), beside
+
+
 def test_the_page_says_which_runs_were_made_before_recipes(mine, tmp_path):
     folder = shutil.copytree(mine, tmp_path / "old")
     settings = json.loads((folder / "args.json").read_text())
