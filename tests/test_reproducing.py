@@ -251,6 +251,7 @@ def test_slurm_runs_the_list_and_resumes_a_job_that_is_pre_empted_or_out_of_time
     wait_for(lambda: "Resuming" in log.read_text())
     subprocess.run(["scontrol", "update", f"JobId={number}_0", "TimeLimit=2"], check=True)  # its time is nearly up
     wait_for(lambda: log.read_text().count("Stopped and saved") == 2)
+    subprocess.run(["scontrol", "update", f"JobId={number}_0", "TimeLimit=20"], check=True)  # a requeued job keeps its limit
     wait_for((root / "results.md").exists)
     assert curves.read_folder(root / "long").curves["global_step"].tolist() == [list(range(10000, 600001, 10000))]
 
