@@ -165,6 +165,8 @@ class Maddpg:
             flags.append("--fast-matmul")
         if protocol.smoke:
             flags.append(SMOKE_MADDPG)
+        if protocol.smoke and self.heavy and self.method == "drop":
+            flags.append("--total-timesteps 16000")  # as few as one step in 15,000 is complete
         yield Job(self.name, "ia_marl", " ".join(flags).split())
 
 

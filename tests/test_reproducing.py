@@ -256,6 +256,15 @@ def test_slurm_runs_the_list_and_resumes_a_job_that_is_pre_empted_or_out_of_time
     assert curves.read_folder(root / "long").curves["global_step"].tolist() == [list(range(10000, 600001, 10000))]
 
 
+@pytest.mark.parametrize("protocol", experiments.PROTOCOLS)
+def test_every_drop_run_under_heavy_loss_is_long_enough_for_an_update(protocol):
+    drops = [job for job in listing("heavy_loss", protocol=protocol) if "drop" in job.name]
+    assert drops
+    for job in drops:
+        complete = (1 - float(job.value_of("--p-missing"))) ** (2 * int(job.value_of("--num-pairs")))
+        assert complete * int(job.value_of("--total-timesteps")) >= max(1, int(job.value_of("--learning-starts")))
+
+
 def test_intervals_and_verdicts_are_students_and_welchs():
     random = np.random.default_rng(0)
     a, b = random.normal(1, 1, 10), random.normal(0, 3, 4)
