@@ -261,8 +261,9 @@ def test_every_drop_run_under_heavy_loss_is_long_enough_for_an_update(protocol):
     drops = [job for job in listing("heavy_loss", protocol=protocol) if "drop" in job.name]
     assert drops
     for job in drops:
-        complete = (1 - float(job.value_of("--p-missing"))) ** (2 * int(job.value_of("--num-pairs")))
-        assert complete * int(job.value_of("--total-timesteps")) >= max(1, int(job.value_of("--learning-starts")))
+        args = job.settings()
+        complete = (1 - args.p_missing) ** (2 * args.num_pairs)
+        assert complete * args.total_timesteps >= max(1, args.learning_starts)
 
 
 def test_intervals_and_verdicts_are_students_and_welchs():
