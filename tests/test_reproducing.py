@@ -262,7 +262,7 @@ def test_every_drop_run_under_heavy_loss_is_long_enough_for_an_update(protocol):
     assert drops
     for job in drops:
         args = job.settings()
-        complete = (1 - args.p_missing) ** (2 * args.num_pairs)
+        complete = (1 - args.p_missing) ** (4 * args.num_pairs)  # both agents of each pair, at this step and the next
         assert complete * args.total_timesteps >= max(1, args.learning_starts)
 
 
