@@ -77,6 +77,10 @@ def test_every_flag_that_format_1_lacks_is_migrated(name, schema):
     """A new flag fails here until runlog.migrate gives it a value, or it is listed as one whose default changes nothing."""
     flags = {field.name for field in dataclasses.fields(schema)}
     harmless = {"loss_trace", "loss_pattern", "env_kwargs", "max_places", "progress_weight"}
+    loaded = runlog.load_checkpoint(FORMAT1 / name)["args"]
+    idle = set() if loaded["imputer"] == "gain" else {"gain_hiding"}
+    assert flags - loaded.keys() <= harmless | idle
+
     stored = json.loads((FORMAT1 / name / "args.json").read_text()) | {"imputer": "gain"}  # GAIN has a new flag of its own
     migrated = runlog.migrate(stored, stored["script"], 1, FORMAT1 / name)
     assert flags - migrated.keys() <= harmless

@@ -22,6 +22,7 @@ import pytest
 from PIL import Image
 from scipy import stats
 
+import envs
 import ia_marl
 import plot
 import runlog
@@ -262,7 +263,9 @@ def test_every_drop_run_under_heavy_loss_is_long_enough_for_an_update(protocol):
     assert drops
     for job in drops:
         args = job.settings()
-        complete = (1 - args.p_missing) ** (4 * args.num_pairs)  # both agents of each pair, at this step and the next
+        team, _ = ia_marl.make_env(args, 1)
+        link = envs.Link.from_flags(args, team.names, envs.EPISODE_LENGTH)
+        complete = link.usable_share(args.update_rule).min()
         assert complete * args.total_timesteps >= max(1, args.learning_starts)
 
 
