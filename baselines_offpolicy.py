@@ -12,6 +12,7 @@ Shapes: T steps, E episodes, N agents, F inputs, A actions, C channels. All agen
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -23,6 +24,7 @@ import baselines_onpolicy as onpolicy
 import envs
 import informarl
 import runlog
+import stacked
 from baselines_onpolicy import LOSS_FLAGS, PPO_FLAGS, RANGE_FLAGS, Method
 from informarl import Received, Rollout
 from sensing import EPISODE_AXIS, View, World
@@ -90,7 +92,7 @@ class Batch(NamedTuple):
 
 
 def one_hot(actions: Annotated[Tensor, "... 1"]) -> Annotated[Tensor, "... A"]:
-    return (actions == torch.arange(A)).float()
+    return (actions == torch.arange(A, device=actions.device)).float()
 
 
 def best_action(values: Annotated[Tensor, "... A"]) -> Annotated[Tensor, "... 1"]:
@@ -198,7 +200,7 @@ class Critic(nn.Module):
         self.state = nn.Linear(example.flat().shape[-1] + (N - 1) * self.local, C)
         self.action = nn.Linear(N * A, C, bias=False)
         self.trunk = nn.Sequential(*informarl.hidden_layers(args, C, C)[1:])  # the two above are its first Linear
-        self.gru = nn.GRU(C, C)
+        self.gru = stacked.GRU(C, C)
         self.head = nn.Linear(C, 2 if args.algo == "rmatd3" else 1)
 
     def forward(
@@ -272,7 +274,7 @@ class DGN(nn.Module):
         return onpolicy.padded(view, self.encode.in_features)
 
     def q(self, view: View, listening: Annotated[Tensor, "T E N 1"]) -> Annotated[Tensor, "T E N A"]:
-        itself = torch.eye(view.own.shape[2], dtype=torch.bool)
+        itself = torch.eye(view.own.shape[2], dtype=torch.bool, device=listening.device)
         heard = (onpolicy.links(view) & listening) | itself
         states = [self.encode(self.inputs(view)).relu()]
         for layer in self.layers:
@@ -315,11 +317,7 @@ def gated_losses(learner: Learner, batch: Batch) -> tuple[Tensor, Tensor]:
 
 def target_of(net: nn.Module) -> nn.Module:
     """A copy that no gradient moves."""
-    target = copy.deepcopy(net).requires_grad_(False)
-    for layer in target.modules():
-        if isinstance(layer, nn.GRU):  # copying scatters the weights that cuDNN wants in one block
-            layer.flatten_parameters()
-    return target
+    return copy.deepcopy(net).requires_grad_(False)
 
 
 class Learner(informarl.Learner):
@@ -379,7 +377,7 @@ class Learner(informarl.Learner):
     def store(self, received: Received) -> None:
         """Write the episodes over the oldest in the ring."""
         view, actions, rewards, *_, usable = received
-        slots = (self.episodes + torch.arange(self.args.num_envs)) % self.args.buffer_size
+        slots = (self.episodes + torch.arange(self.args.num_envs, device=actions.device)) % self.args.buffer_size
         K = len(self.sender)
         self.inputs.index_copy_(EPISODE_AXIS, slots, view.own)
         self.sensed.index_copy_(EPISODE_AXIS, slots, view.sensed[:K])
@@ -394,7 +392,7 @@ class Learner(informarl.Learner):
     def sample(self) -> Batch:
         """Random stored episodes, with standardised rewards."""
         stored = min(int(self.episodes), self.args.buffer_size)
-        slots = torch.randint(stored, (self.args.batch_size,))
+        slots = torch.randint(stored, (self.args.batch_size,), device=self.inputs.device)
 
         def take(ring: Tensor) -> Tensor:
             return ring.index_select(EPISODE_AXIS, slots)
@@ -425,9 +423,14 @@ class Learner(informarl.Learner):
         self.updates.add_(1)
 
         # Each target moves a share tau of the way towards its network.
-        for net, target in (self.actor.net, self.target_net), (self.critic, self.target_critic):
-            for weight, slow in zip(net.parameters(), target.parameters(), strict=True):
-                slow.lerp_(weight.detach(), self.args.tau)
+        for owner, adam in self.optimisers.items():
+            self.targets[owner].lerp_(adam.flat, self.args.tau)
+
+    @cached_property
+    def targets(self) -> dict[str, Tensor]:
+        """The weights of each target network as one row, laid out as its network's optimiser has that network's."""
+        followers = {"actor": self.target_net, "critic": self.target_critic}
+        return {owner: stacked.flatten(followers[owner].parameters()).flat for owner in self.optimisers}
 
     def learn(self, received: Received) -> None:
         self.store(received)

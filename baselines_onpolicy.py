@@ -127,7 +127,7 @@ def padded(view: View, width: int) -> Annotated[Tensor, "T E N width"]:
 def links(view: View) -> Annotated[Tensor, "T E N N"]:
     """Entry (i, j) is true if agent i senses agent j. These are the edges between agents of InforMARL's own graph."""
     N = view.own.shape[-2]
-    from_agent_j = view.sender == torch.arange(N)  # (K, T, E, N, N)
+    from_agent_j = view.sender == torch.arange(N, device=view.own.device)  # (K, T, E, N, N)
     return (from_agent_j & view.sensed).any(0)
 
 
@@ -137,7 +137,7 @@ def listen(layer: nn.Module, h: Annotated[Tensor, "T E N C"], heard: Annotated[T
     senders = senders.flatten(1, 3)  # (N, M, C), where M = T * E * N
     receivers = h.flatten(0, 2)  # (M, C)
     mask = heard.movedim(3, 0).flatten(1)[..., None]  # (N, M, 1)
-    no_distance = torch.zeros(mask.shape)
+    no_distance = h.new_zeros(mask.shape)
     return layer(receivers, senders, no_distance, mask).relu_().view(h.shape)
 
 
@@ -184,7 +184,7 @@ def reinforce_loss(args: informarl.Args, actor: nn.Module, received: Received) -
         rewards = rewards.sum(2, keepdim=True)
 
     # With V = 0 and lambda = 1, an advantage is the return G_t.
-    no_critic = torch.zeros(len(rewards) + 1, 1, 1, 1)
+    no_critic = rewards.new_zeros(len(rewards) + 1, 1, 1, 1)
     returns = informarl.gae(rewards, no_critic, torch.ones_like(rewards), args.gamma, lam=1.0)
     # The baseline is the mean over episodes at the same step: G_t shrinks as time runs out, whatever the agent does.
     returns = returns - returns.mean((1, 2), keepdim=True)
@@ -234,7 +234,7 @@ class EMP(nn.Module):
         h = self.look(agents, entities, view.distance.flatten(1, -2), view.sensed.flatten(1, -2)).relu_()
 
         h = h.view(-1, E, N, h.shape[-1])
-        others = ~torch.eye(N, dtype=torch.bool).expand(len(h), E, N, N)
+        others = ~torch.eye(N, dtype=torch.bool, device=h.device).expand(len(h), E, N, N)
         for _ in range(3):
             h = listen(self.talk, h, others)
         return h.view(*leading, E, N, -1)

@@ -9,16 +9,19 @@
 Shapes: B worlds, T steps, N agents; O and A are the largest observation and action.
 B is the last axis while a world runs, so positions are (N, 2, B). Every operation then runs along long, contiguous
 rows, where a last axis of size 2 would leave a CPU's vector units idle.
-Tensors are made on torch's default device, so torch.set_default_device("cuda") moves everything to a GPU.
+A world is built and reset on torch's default device, so torch.set_default_device("cuda") moves everything to a GPU.
+Its steps run without that default, so they name the device of any tensor that they make (see `without_default_device`).
 """
 
 import base64
 import codecs
 import csv
+import functools
 import json
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Protocol, runtime_checkable
@@ -31,6 +34,29 @@ from torch import Tensor
 
 class UserError(ValueError):
     """Something that the user can put right: the command line shows its message alone."""
+
+
+@contextmanager
+def without_default_device() -> Iterator[None]:
+    """For hot loops. Torch keeps a GPU as its default by a Python hook on every call, which slows small calls badly.
+
+    In here a new tensor needs `device=x.device`, or a function such as `torch.zeros_like`.
+    """
+    device = torch.get_default_device()
+    if device.type != "cpu":
+        torch.set_default_device(None)
+    lifted = torch.get_default_device() != device  # not so within the caller's own `with torch.device(...)`
+    try:
+        yield
+    finally:
+        if lifted:
+            torch.set_default_device(device)
+
+
+@functools.cache
+def constant(values: tuple, device: torch.device) -> Tensor:
+    """These numbers as a tensor, made only once: a CUDA graph cannot copy them from the CPU on each step."""
+    return torch.tensor(values, device=device)
 
 
 # 1. Physics: that of the multi-agent particle environment (MPE). Every body is a disc of mass 1.
@@ -111,6 +137,7 @@ class World(Team, Protocol):
     - Return it from ia_marl.make_env, with `partial(envs.play, world)` as the function that plays it.
     - Pad smaller observations with zeros. Smaller actions arrive padded too.
     - Draw random numbers from torch alone, so that --seed and --resume hold.
+    - In `step`, give a new tensor `device=actions.device`, or it lands on the CPU.
     - For scores and yardsticks of its own, add the two methods of `Judged`.
 
     docs/extending.md has an example. A PettingZoo environment needs no code: zoo.py makes an `Outside` world of it.
@@ -163,14 +190,15 @@ def play(world: World, policy: Policy) -> Episodes:
     N, _, B = require_shape("reset()'s observations", obs[0], len(world.names), max(world.obs_sizes), obs[0].shape[-1])
     actions = []
     rewards = []
-    for _ in range(EPISODE_LENGTH):
-        action = policy(obs[-1])
-        next_obs, reward = world.step(action.clone())
-        require_shape("step()'s observations", next_obs, *obs[0].shape)
-        require_shape("step()'s rewards", reward, N, B)
-        obs.append(next_obs.clone())
-        actions.append(action)
-        rewards.append(reward.clone())
+    with without_default_device():
+        for _ in range(EPISODE_LENGTH):
+            action = policy(obs[-1])
+            next_obs, reward = world.step(action.clone())
+            require_shape("step()'s observations", next_obs, *obs[0].shape)
+            require_shape("step()'s rewards", reward, N, B)
+            obs.append(next_obs.clone())
+            actions.append(action)
+            rewards.append(reward.clone())
 
     # The last row has an observation alone.
     actions.append(0 * actions[0])
@@ -295,7 +323,7 @@ class SpeakerListener:
         """Two yardsticks: drive to the goal, or, ignoring messages, to the landmarks' centre, the best guess for -d^2."""
         aim = self.goal if told else self.landmarks.mean(0)
         force = (20 * (aim - self.pos) - 2 * self.vel).clamp(-1, 1)  # full force, braking just in time
-        actions = torch.zeros(len(self.names), self.colours, force.shape[-1])
+        actions = force.new_zeros(len(self.names), self.colours, force.shape[-1])
         actions[self.pairs :, :2] = force
         return actions
 
@@ -438,7 +466,7 @@ def around(pos: Annotated[Tensor, "N 2 B"], points: Annotated[Tensor, "V 2 B"]) 
     N, _, B = pos.shape
     V = len(points)
     if V <= 2 * CANDIDATES:
-        index = torch.arange(V)[:, None].expand(N, V, B)
+        index = torch.arange(V, device=pos.device)[:, None].expand(N, V, B)
         offset = points - pos[:, None]
     else:
         from scipy.spatial import KDTree
@@ -446,7 +474,7 @@ def around(pos: Annotated[Tensor, "N 2 B"], points: Annotated[Tensor, "V 2 B"]) 
         per_world = []
         for here, there in zip(pos.movedim(2, 0).numpy(force=True), points.movedim(2, 0).numpy(force=True), strict=True):
             _, closest = KDTree(there).query(here, CANDIDATES)
-            per_world.append(torch.as_tensor(closest))
+            per_world.append(torch.as_tensor(closest, device=pos.device))
         index = torch.stack(per_world, 2)
         offset = pick(points, index) - pos[:, None]
     return index, offset, length(offset)
@@ -460,7 +488,7 @@ def nearest(pos: Tensor, points: Tensor, count: int, skip_self: bool = False) ->
     index, _, distance = around(pos, points)
     available = index.shape[1]
     if skip_self:  # by index and not by distance: two agents on one spot still sense each other
-        is_self = index == torch.arange(len(pos))[:, None, None]
+        is_self = index == torch.arange(len(pos), device=pos.device)[:, None, None]
         distance.masked_fill_(is_self, torch.inf)
         available -= 1
     distance, order = distance.topk(min(count, available), 1, largest=False)
@@ -475,7 +503,7 @@ def match(cost: Annotated[Tensor, "B rows columns"]) -> Annotated[Tensor, "B row
     # Convert them all at once, or scipy would convert each one, which takes as long as solving it.
     matrices = cost.double().contiguous().numpy(force=True)
     chosen = np.concatenate([columns for _, columns in map(linear_sum_assignment, matrices)])
-    return torch.as_tensor(chosen).view(len(cost), -1)
+    return torch.as_tensor(chosen, device=cost.device).view(len(cost), -1)
 
 
 def least_bearing(offsets: Annotated[Tensor, "... N 2 B"]) -> Annotated[Tensor, "... 1 B"]:
@@ -488,12 +516,12 @@ def least_bearing(offsets: Annotated[Tensor, "... N 2 B"]) -> Annotated[Tensor, 
 def slots(task: str, landmarks: Tensor, count: int, size: float, turn: Tensor | float = 0.0) -> Annotated[Tensor, "count 2 B"]:
     """The places to fill: the goals; a regular polygon round the centre, turned by `turn`; or a line from end to end."""
     if task == "formation":
-        angle = turn + torch.arange(count)[:, None] * (math.tau / count)
+        angle = turn + torch.arange(count, device=landmarks.device)[:, None] * (math.tau / count)
         direction = torch.stack([angle.cos(), angle.sin()], -2)
         return landmarks + 0.5 * size * direction
     if task == "line":
         start, end = landmarks[:1], landmarks[1:]
-        return torch.lerp(start, end, torch.linspace(0, 1, count)[:, None, None])
+        return torch.lerp(start, end, torch.linspace(0, 1, count, device=landmarks.device)[:, None, None])
     return landmarks
 
 
@@ -609,6 +637,7 @@ class Navigation:
         """Start an episode from a given layout."""
         self.scene = Scene(agents, torch.zeros_like(agents), landmarks, obstacles)
         self.time = 0
+        self.assigned = torch.arange(len(agents))[:, None].expand(-1, self.batch)  # each agent's place; fixed in Target
 
         # What the metrics count over the episode, each (N, B).
         self.returns = torch.zeros(agents[:, 0].shape)
@@ -631,7 +660,6 @@ class Navigation:
         self.touches = other_agents + any_obstacle
 
         if self.task == "target":
-            self.assigned = torch.arange(N)[:, None].expand(N, self.batch)
             self.goal = landmarks
         else:
             places = slots(self.task, landmarks, N, self.size, least_bearing(pos - landmarks[0]))

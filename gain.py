@@ -26,6 +26,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import envs
 import stacked
 from envs import UserError
 
@@ -207,7 +208,7 @@ class GAIN(nn.Module):
         if self.hiding == 0:
             return batch
         S, _, B = batch.data.shape
-        chosen = torch.rand(S, len(self.member), B) < self.hiding  # (S, R, B)
+        chosen = torch.rand(S, len(self.member), B, device=batch.data.device) < self.hiding  # (S, R, B)
         return batch.without(self.member.T @ chosen.float())
 
     def discriminate(self, batch: Windows, completed: Tensor, frozen: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -250,10 +251,11 @@ class GAIN(nn.Module):
         self.calibrate(x, exists)
         data, mask, holes = self.prepare(x, exists)
         batch_size = self.refresh * x.shape[2]
-        for start in range(0, data.shape[2], batch_size):
-            chunk = slice(start, start + batch_size)
-            for _ in range(self.steps):
-                self.update(Windows(data[..., chunk], mask[..., chunk], holes[..., chunk]))
+        with envs.without_default_device():
+            for start in range(0, data.shape[2], batch_size):
+                chunk = slice(start, start + batch_size)
+                for _ in range(self.steps):
+                    self.update(Windows(data[..., chunk], mask[..., chunk], holes[..., chunk]))
 
     def fill(self, x: Annotated[Tensor, "S E T C"], exists: Tensor) -> Annotated[Tensor, "S E T C"]:
         """Eq. 9, in the data's own units. Each lost value comes from the middle of its own window."""

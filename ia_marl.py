@@ -351,12 +351,13 @@ class Replay(nn.Module):
         """Every agent draws a full batch from its own D_i. Masking one shared batch would be another algorithm."""
         S, N = self.head.shape
         size = self.head - self.tail  # |D_i|
-        draws = self.tail + (torch.rand(batch_size, S, N, dtype=torch.float64) * size).long()
+        uniform = torch.rand(batch_size, S, N, dtype=torch.float64, device=size.device)
+        draws = self.tail + (uniform * size).long()
         slots = self.queue.gather(0, self.slot(draws) * (size > 0)).permute(1, 2, 0)  # (S, N, B)
 
         # The next row is in the same episode, because an episode's last row is nobody's usable step.
         next_slots = 1 + slots % self.capacity
-        seed = torch.arange(S)[:, None, None]
+        seed = torch.arange(S, device=size.device)[:, None, None]
         index = torch.stack([slots, next_slots]) * S + seed  # rows[slot, seed] is row slot * S + seed once flattened
         rows = self.rows.flatten(0, 1).index_select(0, index.flatten())
         rows = rows.view(2, S, N, batch_size, -1).mT.contiguous()  # (2, S, N, width, B)
@@ -371,12 +372,9 @@ class Replay(nn.Module):
 
 def target_actions(agents: Agents, batch: Batch) -> Annotated[Tensor, "S N N A B"]:
     """a'_j = mu'_j(o'_j) in every agent's batch. The paper leaves this open; as in MADDPG, they are not the stored ones."""
-    N = batch.obs.shape[1]
-    if agents.args.critic == "central":
-        # Actor j answers for its own observation in all N batches, so lay those end to end, and part them afterwards.
-        obs = batch.next_obs.movedim(1, 3).flatten(3)  # (S, N, O, N * B)
-        actions = agents.mu(agents.target_actor, obs, sample=True)
-        actions = actions.unflatten(3, (N, -1)).movedim(3, 1)
+    if agents.args.critic == "central":  # all actors answer for agent 0's batch, then for agent 1's, and so on
+        answers = [agents.mu(agents.target_actor, obs, sample=True) for obs in batch.next_obs.unbind(1)]
+        actions = torch.stack(answers, 1)
     else:  # a local critic reads only its own agent's action
         actions = agents.mu(agents.target_actor, own(batch.next_obs), sample=True)  # (S, N, A, B)
         actions = actions[:, :, None].expand_as(batch.actions)
@@ -404,7 +402,7 @@ def actor_loss(agents: Agents, batch: Batch) -> Annotated[Tensor, "S*N"]:
     # Agent i acts anew, by its online actor as in Eq. 4. The others' actions are the completed ones from replay.
     logits = agents.logits(agents.actor, own(batch.obs), frozen=False)  # (S, N, A, B)
     own_action = agents.squash(logits, sample=True)
-    is_self = torch.eye(batch.obs.shape[1], dtype=torch.bool)[:, :, None, None]  # (N, N, 1, 1)
+    is_self = torch.eye(batch.obs.shape[1], dtype=torch.bool, device=logits.device)[:, :, None, None]  # (N, N, 1, 1)
     actions = torch.where(is_self, own_action[:, :, None], batch.actions)
 
     # MADDPG's penalty on large logits: where tanh is flat, no gradient gets through.
@@ -428,7 +426,7 @@ def diversity_penalty(actions: Annotated[Tensor, "S N A B"], counted: Annotated[
     A, B = actions.shape[2:]
     centred = (actions - actions.mean(3, keepdim=True)) * counted[..., None]
     covariance = centred @ centred.mT / B  # (S, N, A, A)
-    identity = torch.eye(A) * counted[..., None]
+    identity = torch.eye(A, device=actions.device) * counted[..., None]
     return (covariance - identity).square().sum((2, 3))
 
 
@@ -595,7 +593,7 @@ def train(args: Args) -> dict[str, Any]:
                 # 5. Agent i keeps step t only if its own records t and t + 1 both arrived (Eq. 15).
                 store(received, completed)
 
-            with run.timed("learning"):
+            with run.timed("learning"), envs.without_default_device():
                 # 6. MADDPG's updates (Eqs. 13 and 14), as many as these steps have earned.
                 owed = learner.updates_owed()
                 for turn in range(int(owed.max())):
@@ -669,7 +667,7 @@ def evaluate(
         return mean_returns(totals, took_part)
 
     def random(obs: Tensor) -> Tensor:
-        uniform = 2 * torch.rand(1, *agents.action_used.shape, obs.shape[2]) - 1
+        uniform = 2 * torch.rand(1, *agents.action_used.shape, obs.shape[2], device=obs.device) - 1
         return agents.squash(uniform.clamp(min=-0.9999).atanh())[0]  # tanh undoes atanh
 
     contest = envs.Contest(returns, agents.act, random, [opponent.act for opponent in opponents])

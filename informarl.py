@@ -226,18 +226,19 @@ class FoldedAttention(Attention):
         self.require_agreement()
 
     def forward(self, x_i: Tensor, x_j: Tensor, e_ij: Tensor, sensed: Tensor) -> Tensor:
-        M, C = x_i.shape
-        H = self.heads
+        C = x_i.shape[1]
+        queries = self.w3(x_i) / math.sqrt(C)  # (M, H * C)
+        heads = zip(
+            queries.split(C, 1), self.w2.weight.split(C, 1), self.w4.weight.split(C), self.w5.weight.split(C), strict=True
+        )
 
-        query = self.w3(x_i).view(M, H, C).transpose(0, 1) / math.sqrt(C)  # (H, M, C)
-        query_w4 = query @ self.w4.weight.view(H, C, C)  # (H, M, C)
-        query_w5 = query @ self.w5.weight.view(H, C, 1)  # (H, M, 1)
-        scores = (query_w4[:, None] * x_j).sum(3, keepdim=True) + query_w5[:, None] * e_ij  # (H, K, M, 1)
-        alpha = softmax_over_sensed(scores, sensed, axis=1)
-
-        gathered = (alpha * x_j).sum(1)  # (H, M, C)
-        gathered = gathered.transpose(0, 1).reshape(M, H * C)  # the heads side by side, so that w2 adds them up
-        return self.w1(x_i) + self.w2(gathered) / H
+        total = self.w1(x_i)
+        for query, w2, w4, w5 in heads:  # one at a time, so that the products below stay in the processor's cache
+            scores = ((query @ w4) * x_j).sum(2, keepdim=True) + (query @ w5) * e_ij  # (K, M, 1)
+            alpha = softmax_over_sensed(scores, sensed, axis=0)
+            gathered = (alpha * x_j).sum(0)  # (M, C)
+            total = total.addmm(gathered, w2.T, alpha=1 / self.heads)  # + W2 gathered / H
+        return total
 
     def require_agreement(self) -> None:
         """Training runs the folded form alone, so an edit to Attention.forward would otherwise do nothing."""
@@ -289,10 +290,8 @@ class Graph(nn.Module):
         """x_j = MLP([readings, embedding of the type])."""
         # Plainly, the first layer is W [readings, one_hot @ E] + b, where E holds the embeddings. Write W as two blocks,
         # [W_readings, W_type]. Then that is [W_readings, W_type E'] [readings, one_hot] + b: one product, and no lookup.
-        weight = self.first.get_parameter("weight")
-        for_readings = weight[:, : self.readings]
-        for_type = weight[:, self.readings :] @ self.types.weight.T
-        folded = torch.cat([for_readings, for_type], 1)
+        for_readings, for_type = self.first.get_parameter("weight").split([self.readings, TYPE_WIDTH], 1)
+        folded = torch.cat([for_readings, for_type @ self.types.weight.T], 1)
         x_j = F.linear(nodes.flatten(0, 1), folded, self.first.get_parameter("bias"))
         return self.rest(x_j).unflatten(0, nodes.shape[:2])
 
@@ -318,7 +317,7 @@ class Graph(nn.Module):
         for layer in later_layers:
             N = view.own.shape[-2]
             is_agent = nodes[..., self.readings + sensing.TYPES.index("agent"), None]  # (K, M, 1)
-            first_row = torch.arange(len(x_i)) // N * N  # (M,): the row of agent 0 at the same step of the same episode
+            first_row = torch.arange(len(x_i), device=x_i.device) // N * N  # (M,): that of agent 0 of the same team
             sender_row = first_row + view.sender.flatten(1).clamp(max=N - 1)  # (K, M)
             rows = sender_row.flatten()
             # index_select is faster, but on a GPU its gradient adds up in any order, so a seed would not repeat.
@@ -368,7 +367,7 @@ class Network(nn.Module):
         width = args.hidden_size
         input_norm = nn.LayerNorm(size) if args.layer_norm else nn.Identity()
         self.trunk = nn.Sequential(input_norm, *hidden_layers(args, size, width))
-        self.gru = nn.GRU(width, width) if args.gru else None
+        self.gru = stacked.GRU(width, width) if args.gru else None
         self.norm = nn.LayerNorm(width) if args.gru and args.layer_norm else nn.Identity()
         self.head = nn.Linear(width, 1 if critic else world.num_actions)
 
@@ -496,7 +495,7 @@ class Batch(NamedTuple):
 def minibatch(view: View, batch: Batch, episodes: Tensor) -> tuple[View, Batch]:
     """Whole episodes, so that a GRU can be replayed from their first step."""
     mb_view = view.map(lambda field: field.index_select(sensing.EPISODE_AXIS, episodes))
-    mb = Batch(*(field[:, episodes] for field in batch))
+    mb = Batch(*(field.index_select(sensing.EPISODE_AXIS, episodes) for field in batch))
     return mb_view, mb
 
 
@@ -583,6 +582,7 @@ class Learner(nn.Module):
         self.actor = self.make_network(args, world, critic=False)
         self.critic = self.make_network(args, world, critic=True)
         self.moments = stacked.Moments(1, 1)  # the running mean and deviation of the returns
+        self.learning_rate = torch.tensor(args.learning_rate)  # a tensor, so that a CUDA graph sees it fall
         self.stats = nn.Buffer(torch.zeros(max(len(self.logged), len(Learner.logged))))  # the latest of each `logged`
 
         own_size = world.observe().own.shape[-1]
@@ -592,20 +592,19 @@ class Learner(nn.Module):
         self.imputer = make_imputer(args, self.records)
 
     @cached_property
-    def networks(self) -> list[list[nn.Parameter]]:
-        """The weights of each network. They are listed on first use, by when a subclass has attached its own."""
-        weights = defaultdict(list)
+    def optimisers(self) -> dict[str, stacked.Adam]:
+        """One for each network. They are made on first use, by when a subclass has attached its own networks."""
+        networks = defaultdict(list)
         for name, weight in self.named_parameters():
             owner = name.split(".")[0]
             if weight.requires_grad and owner != "imputer":  # an imputer trains itself
-                weights[owner].append(weight)
-        return list(weights.values())
+                networks[owner].append(weight)
 
-    @cached_property
-    def adam(self) -> torch.optim.Adam:
-        weights = [weight for network in self.networks for weight in network]
-        rate = torch.tensor(self.args.learning_rate)  # a tensor, so that a CUDA graph sees it change
-        return torch.optim.Adam(weights, rate, eps=1e-5, fused=True, capturable=rate.is_cuda)
+        # Each gradient is clipped on its own, so that a large error of the critic cannot slow the actor.
+        optimisers = {}
+        for owner, weights in networks.items():
+            optimisers[owner] = stacked.Adam(stacked.flatten(weights), self.learning_rate, self.args.max_grad_norm, eps=1e-5)
+        return optimisers
 
     def record(self, name: str, value: Tensor) -> None:
         """Keep a number for the log. It stays in a tensor, since a CUDA graph cannot hand it to Python."""
@@ -731,7 +730,7 @@ class Learner(nn.Module):
         args = self.args
         view, batch = self.prepare(received)
         for _ in range(args.update_epochs):
-            shuffled = torch.rand(args.num_envs).argsort()
+            shuffled = torch.rand(args.num_envs, device=batch.actions.device).argsort()
             for episodes in shuffled.tensor_split(args.num_minibatches):
                 mb_view, mb = minibatch(view, batch, episodes)
                 policy_loss, entropy = actor_loss(args, self.actor, mb_view, mb)
@@ -743,10 +742,15 @@ class Learner(nn.Module):
 
     def descend(self, loss: Tensor) -> None:
         loss.backward()
-        for weights in self.networks:  # each on its own, so that a large error of the critic cannot slow the actor
-            nn.utils.clip_grad_norm_(weights, self.args.max_grad_norm, foreach=True)
-        self.adam.step()
-        self.adam.zero_grad()
+        for adam in self.optimisers.values():
+            if all(weight.grad is None for weight in adam.params):  # no loss has used this network
+                continue
+            parts = []
+            for weight in adam.params:
+                part = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                parts.append(part.flatten())
+                weight.grad = None
+            adam.descend(torch.cat(parts)[None])
 
 
 def make_imputer(args: Args, records: envs.Records) -> Imputer | None:
@@ -860,7 +864,7 @@ def training_loop(args: Args, learner_class: type[Learner], script: str) -> dict
                     continue
                 runlog.set_seed(stream(args, k, "train", iteration))
                 share_left = 1 - steps[k] / total_steps if args.anneal_lr else 1
-                learner.adam.param_groups[0]["lr"].fill_(args.learning_rate * share_left)
+                learner.learning_rate.fill_(args.learning_rate * share_left)
 
                 with run.timed("sampling"):
                     # 1. The agents play fresh episodes, each on what it senses itself. Nothing is lost yet.
@@ -872,7 +876,8 @@ def training_loop(args: Args, learner_class: type[Learner], script: str) -> dict
                     received = receive[k](sent)
                     # 3. The critic turns rewards into advantages (Eqs. 11 and 12).
                     # 4. Actor and critic take a few epochs of minibatch steps (Eqs. 7 and 9).
-                    learn[k](received)
+                    with envs.without_default_device():
+                        learn[k](received)
 
             # 5. Now and then, score the policies without exploration, and save them.
             iteration += 1
@@ -913,7 +918,7 @@ def log(run: runlog.Run, learners: list[Learner], step: int, training_return: Te
 
         speed = step * args.num_seeds / (run.seconds["sampling"] + run.seconds["learning"])
         row["charts/SPS"] = torch.full_like(training_return, speed)
-        row["charts/learning_rate"] = torch.stack([learner.adam.param_groups[0]["lr"] for learner in learners])
+        row["charts/learning_rate"] = torch.stack([learner.learning_rate for learner in learners])
 
         actors = [learner.actor for learner in learners]
         for name, score in evaluate_seeds(args, actors, math.ceil(args.eval_episodes / 5), "log").items():
@@ -995,15 +1000,18 @@ def check(args: Args) -> None:
 def state_of(learners: list[Learner]) -> dict[str, Any]:
     return {
         "learners": [learner.state_dict() for learner in learners],
-        "adam": [learner.adam.state_dict()["state"] for learner in learners],
+        "optimisers": [nn.ModuleDict(learner.optimisers).state_dict() for learner in learners],
     }
 
 
 def restore(learners: list[Learner], state: dict[str, Any]) -> None:
-    for learner, tensors, moments in zip(learners, state["learners"], state["adam"], strict=True):
-        load_weights(learner, tensors, str(learner.args.run_dir))
-        # Adam would keep the very tensors that it is given, and with them the checkpoint's file.
-        learner.adam.load_state_dict(learner.adam.state_dict() | {"state": copy.deepcopy(moments)})
+    for k, learner in enumerate(learners):
+        run_dir = str(learner.args.run_dir)
+        load_weights(learner, state["learners"][k], run_dir)
+        if "optimisers" in state:
+            load_weights(nn.ModuleDict(learner.optimisers), state["optimisers"][k], run_dir)
+        else:
+            runlog.migrate_adam(state["adam"][k], learner.optimisers.values())
 
 
 def load_weights(module: nn.Module, tensors: dict[str, Tensor], run_dir: str) -> None:

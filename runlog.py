@@ -38,7 +38,7 @@ import types
 import typing
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Literal, Self
@@ -52,9 +52,10 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 import envs
+import stacked
 from envs import UserError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 type Probe = dict[str, Tensor]
 
@@ -115,8 +116,6 @@ def cli(main: Callable[[Any], Any], schema: type) -> None:
         args: Any = tyro.cli(schema)
         typed = [word.split("=")[0].replace("_", "-") for word in sys.argv[1:] if word.startswith("--")]
         args.written = {word.removeprefix("--no-").removeprefix("--").replace("-", "_") for word in typed}
-        if not getattr(args, "cuda", True):  # torch's optimisers would open a context on any GPU that they can see
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         if platform.libc_ver()[0] == "glibc":
             # glibc would hand each large tensor back to the system, and fault the next one in page by page.
             M_MMAP_MAX, M_TRIM_THRESHOLD = -4, -1
@@ -401,6 +400,19 @@ def migrate(settings: dict[str, Any], script: str, version: int, source: Path) -
         if settings["pretrain_episodes"] is None:
             settings["pretrain_episodes"] = 4000 if settings["imputer"] == "gain" else 0
     return settings
+
+
+def migrate_adam(stored: dict[int, dict[str, Tensor]], optimisers: Iterable[stacked.Adam]) -> None:
+    """Up to format 2, a navigation run stored the state of torch's Adam: the moments of each weight, under its number."""
+    number = 0
+    for adam in optimisers:
+        sizes = [weight.numel() for weight in adam.params]
+        for mean, square in zip(adam.mean[0].split(sizes), adam.square[0].split(sizes), strict=True):
+            if number in stored:  # a weight that never had a gradient has no moments
+                mean.copy_(stored[number]["exp_avg"].flatten())
+                square.copy_(stored[number]["exp_avg_sq"].flatten())
+                adam.count.copy_(stored[number]["step"])
+            number += 1
 
 
 def require_script(args: Any, script: str) -> None:

@@ -15,6 +15,7 @@ Shapes: B worlds, N agents, K neighbours, V entities, O own features, F features
 The work is done with B as the last axis, as in envs.py. A View has the features last, as nn.Linear wants.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -225,14 +226,15 @@ class NavigationWorld:
         views = []
         actions = []
         rewards = []
-        for _ in range(envs.EPISODE_LENGTH):
-            view = self.observe()
-            action, memory = policy(view, memory)
-            reward = self.step(action)
-            views.append(view)
-            actions.append(action)
-            rewards.append(reward)
-        views.append(self.observe())  # the critic values the state after the last step
+        with envs.without_default_device():
+            for _ in range(envs.EPISODE_LENGTH):
+                view = self.observe()
+                action, memory = policy(view, memory)
+                reward = self.step(action)
+                views.append(view)
+                actions.append(action)
+                rewards.append(reward)
+            views.append(self.observe())  # the critic values the state after the last step
 
         fields = [torch.stack(steps, TIME_AXIS) for steps in zip(*views, strict=True)]
         return Rollout.to_time_limit(View(*fields), torch.stack(actions), torch.stack(rewards))
@@ -395,8 +397,18 @@ def paper_features(scene: envs.Scene, args: WorldArgs, edges: Edges) -> Features
     relative_goal = edges.offset  # a thing with no goal of its own is its goal
     if args.env_id == "target":
         relative_goal = edges.offset + of_agents(scene.landmarks[:N] - scene.pos, edges)
-    moves = torch.arange(len(envs.MOVES))[:, None].expand(N, -1, B)
+    moves = torch.arange(len(envs.MOVES), device=own.device)[:, None].expand(N, -1, B)
     return Features(own, [relative_velocity, edges.offset, relative_goal], moves)
+
+
+def moves_in_frame(swapped: bool, x_mirrored: bool, y_mirrored: bool) -> tuple[int, ...]:
+    """The simulator's numbers for a frame's five moves: stay, +x, -x, +y, -y. envs.MOVES has that order too."""
+    along_x = (2, 1) if x_mirrored else (1, 2)
+    along_y = (4, 3) if y_mirrored else (3, 4)
+    return (0, *along_y, *along_x) if swapped else (0, *along_x, *along_y)
+
+
+MOVES_IN_FRAMES = tuple(moves_in_frame(*frame) for frame in itertools.product((False, True), repeat=3))
 
 
 class Frame:
@@ -406,27 +418,24 @@ class Frame:
     """
 
     def __init__(self, to_goal: Annotated[Tensor, "N 2 B"]) -> None:
-        dx, dy = to_goal.abs().split(1, 1)
-        self.mirrored = to_goal < 0  # (N, 2, B): for each axis, whether to flip it
-        self.swapped = dx < dy  # (N, 1, B): whether x and y then change places
-        self.sign = torch.where(self.mirrored, -1.0, 1.0)
+        to_goal = to_goal[:, None]
+        dx, dy = to_goal.abs().split(1, 2)
+        self.mirrored = to_goal < 0  # (N, 1, 2, B): for each axis, whether to flip it
+        self.swapped = dx < dy  # (N, 1, 1, B): whether x and y then change places
+
+        # That is a matrix of 0, 1 and -1. These are its diagonal, and its other two entries.
+        sign = torch.where(self.mirrored, -1.0, 1.0)
+        self.straight = sign * ~self.swapped
+        self.across = (sign - self.straight).flip(2)
 
     def __call__(self, vectors: Annotated[Tensor, "N K 2 B"]) -> Annotated[Tensor, "N K 2 B"]:
-        vectors = vectors * self.sign[:, None]
-        return torch.where(self.swapped[:, None], vectors.flip(2), vectors)
+        return torch.addcmul(self.straight * vectors, self.across, vectors.flip(2))
 
     def moves(self) -> Annotated[Tensor, "N 5 B"]:
-        """The simulator's numbers for the frame's five moves: stay, +x, -x, +y, -y."""
-        # envs.MOVES has that order too: along axis a, move 1 + 2a goes forwards and move 2 + 2a backwards.
-        x_axis = self.swapped.long()  # the world's axis that is the frame's x
-        moves = [torch.zeros_like(x_axis)]
-        for axis in x_axis, 1 - x_axis:
-            mirrored = self.mirrored.gather(1, axis)
-            forwards = 1 + 2 * axis
-            backwards = forwards + 1
-            moves.append(torch.where(mirrored, backwards, forwards))
-            moves.append(torch.where(mirrored, forwards, backwards))
-        return torch.cat(moves, 1)
+        """The simulator's number for each of the frame's moves."""
+        x_mirrored, y_mirrored = self.mirrored.unbind(2)
+        number = 4 * self.swapped.squeeze(2) + 2 * x_mirrored + y_mirrored  # (N, 1, B): the frame's, from 0 to 7
+        return envs.constant(MOVES_IN_FRAMES, number.device)[number.squeeze(1)].mT
 
 
 # Pairs of (time, scale) for near_field. A time is the distance coasted per unit of speed: 0.075 in one step, 0.13 in
@@ -435,18 +444,18 @@ LOOKS_AT_GOAL = ((0, 0.05), (0.075, 0.05), (0.13, 0.15), (0.3, 0.4))
 LOOKS_AT_NEIGHBOUR = ((0, 0.15), (0.075, 0.1), (0.15, 0.15), (0.25, 0.3))
 
 
-def near_field(offset: Tensor, velocity: Tensor, looks: tuple[tuple[float, float], ...]) -> list[Tensor]:
-    """For each (time, scale): where a thing will be after that much coasting, and how close, both fading beyond `scale`.
+def near_field(
+    offset: Annotated[Tensor, "N K 2 B"], velocity: Annotated[Tensor, "N K 2 B"], looks: tuple[tuple[float, float], ...]
+) -> Annotated[Tensor, "N K 3*L B"]:
+    """For each of L looks: where a thing will be after that much coasting, and how close, both fading beyond `scale`.
 
     On the arena's scale a collision and a near miss differ by 0.01, which a small network takes very long to notice.
     """
-    features = []
-    for time, scale in looks:
-        ahead = torch.add(offset, velocity, alpha=time) / scale  # (N, K, 2, B): offset + time * velocity
-        closeness = (1 + envs.length(ahead).square()).reciprocal()  # 1 on the same spot, and 1/2 at `scale`
-        closeness = closeness.unsqueeze(2)  # (N, K, 1, B)
-        features += [2 * closeness * ahead, closeness]
-    return features
+    time, scale = envs.constant(looks, offset.device)[..., None].split(1, 1)  # (L, 1, 1) each
+    ahead = offset.unsqueeze(2).addcmul(velocity.unsqueeze(2), time).div_(scale)  # (N, K, L, 2, B): offset + time * velocity
+    dx, dy = ahead.split(1, 3)
+    closeness = (dx * dx).addcmul_(dy, dy).add_(1).reciprocal_()  # 1 / (1 + d^2): 1 on the same spot, and 1/2 at `scale`
+    return torch.cat([2 * closeness * ahead, closeness], 3).flatten(2, 3)
 
 
 def direction(to_goal: Annotated[Tensor, "N K 2 B"]) -> Annotated[Tensor, "N K 2 B"]:
@@ -470,10 +479,10 @@ def tuned_features(
     heading = direction(goal)
 
     # 2. The agent's own features. Seen from the agent, its goal moves at -velocity.
-    own = torch.cat([velocity, heading, *near_field(goal, -velocity, LOOKS_AT_GOAL)], 2)[:, 0]
+    own = torch.cat([velocity, heading, near_field(goal, -velocity, LOOKS_AT_GOAL)], 2)[:, 0]
 
     # 3. Each neighbour's. They repeat the agent's own motion, which decides whether this neighbour is in its way.
-    nodes = [closing, pointing, *near_field(offset, closing, LOOKS_AT_NEIGHBOUR)]
+    nodes = [closing, pointing, near_field(offset, closing, LOOKS_AT_NEIGHBOUR)]
     nodes += [velocity.expand_as(offset), heading.expand_as(offset)]
     return Features(own, nodes, frame.moves())
 
@@ -526,7 +535,7 @@ def knowledge(scene: envs.Scene, args: WorldArgs, team_size: int) -> Knowledge:
     # 1. The team as each agent knows it: itself, then the nearest others. It stands in for those out of range.
     others, distance = envs.nearest(pos, pos, count - 1, skip_self=True)
     in_range = distance < radius
-    itself = torch.arange(N)[:, None, None].expand(N, 1, B)
+    itself = torch.arange(N, device=pos.device)[:, None, None].expand(N, 1, B)
     members = torch.cat([itself, others.where(in_range, itself)], 1)  # (N, A, B)
     present = F.pad(in_range, (0, 0, 1, 0), value=True)
 
@@ -597,7 +606,7 @@ def place_features(scene: envs.Scene, args: WorldArgs, edges: Edges, team_size: 
     more = count - order.shape[1]
     to_place = F.pad(to_place, (0, 0, 0, 0, 0, more))
     known = F.pad(known, (0, 0, 0, more))
-    a_goal = torch.full(known.shape, N + len(scene.obstacles))
+    a_goal = torch.full_like(known, N + len(scene.obstacles), dtype=torch.long)
     places = Edges(a_goal, to_place, envs.length(to_place), known)
     edges = Edges(*(torch.cat(pair, 1) for pair in zip(edges, places, strict=True)))
     readings = F.pad(readings, (0, 0, 0, 0, K, more))  # (N, K + P, 5, B): agents and obstacles get zeros
@@ -684,4 +693,4 @@ def sense(scene: envs.Scene, args: WorldArgs, team_size: int | None = None) -> t
 
     own = features.own.permute(2, 0, 1)  # (N, O, B) -> (B, N, O)
     per_edge = [x.permute(1, 3, 0, 2) for x in (nodes, distance, sensed, sender)]  # (N, K, _, B) -> (K, B, N, _)
-    return View(own, *per_edge), features.moves.permute(2, 0, 1)
+    return View(own, *per_edge).map(Tensor.contiguous), features.moves.permute(2, 0, 1)

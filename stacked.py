@@ -1,4 +1,7 @@
-"""Many small, independent networks as one batched matmul, their optimiser, and CUDA-graph capture.
+"""Small networks in few operations: many as one batched matmul, their optimiser, a GRU, and CUDA-graph capture.
+
+At these sizes, calling an operation costs about as much as its arithmetic. So each piece here does what one of torch's
+does, in fewer calls, and a test holds the two together.
 
 A stack holds G networks of one shape: one for each seed, or for each agent of each seed. Row g of every tensor here
 belongs to network g, and no operation mixes rows. One large product is far quicker than G small ones.
@@ -13,9 +16,9 @@ To add a network to a learner, give it an optimiser and, if it needs one, a targ
     self.critic2_adam = stacked.Adam(self.critic2, learning_rate)
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -83,16 +86,39 @@ class MLP(nn.Module):
         return x.float() if rounded else x
 
 
+class Flat(NamedTuple):
+    """The weights of one network of torch's own layers, laid out as those of an MLP with G = 1."""
+
+    flat: Annotated[Tensor, "1 P"]
+    params: list[Tensor]  # windows on that memory
+
+
+def flatten(weights: Iterable[Tensor]) -> Flat:
+    """Move these weights into one row. One operation on the row then changes them all."""
+    params = list(weights)
+    row = nn.utils.parameters_to_vector(params).detach()
+    nn.utils.vector_to_parameters(row, params)
+    return Flat(row[None], params)
+
+
 class Adam(nn.Module):
     """torch.optim.AdamW for an MLP, with a gradient clip, a step count and the right to sit out for each network."""
 
-    def __init__(self, net: MLP, learning_rate: float, max_grad_norm: float | None = None, weight_decay: float = 0.0) -> None:
+    def __init__(
+        self,
+        net: MLP | Flat,
+        learning_rate: float | Tensor,  # a CUDA graph sees it change only if it is a tensor
+        max_grad_norm: float | None = None,
+        weight_decay: float = 0.0,
+        eps: float = 1e-8,
+    ) -> None:
         super().__init__()
         self.flat = net.flat.detach()
         self.params = net.params
         self.learning_rate = learning_rate
         self.max_grad_norm = max_grad_norm
         self.weight_decay = weight_decay
+        self.eps = eps
         self.mean = nn.Buffer(torch.zeros_like(net.flat))  # Adam's m: the running mean of the gradient
         self.square = nn.Buffer(torch.zeros_like(net.flat))  # Adam's v: that of its square
         self.count = nn.Buffer(torch.zeros_like(net.flat[:, :1]))  # (G, 1) steps taken
@@ -101,14 +127,17 @@ class Adam(nn.Module):
         """Descend each network's own loss. Where `active` is 0, weights, moments and count all stay as they are."""
         if loss.shape != self.count.shape[:1]:  # a mean over networks would shrink each one's gradient before its clip
             raise ValueError(f"A loss needs one value for each of the {len(self.count)} networks, not {tuple(loss.shape)}.")
-        on = torch.ones_like(self.count) if active is None else active[:, None]
 
         # The sum hands every row exactly its own gradient. Only this net's weights are asked for, so a loss that
         # runs through another net (an actor's, through its critic) cannot move that one.
         per_layer = torch.autograd.grad(loss.sum(), self.params)
-        grad = torch.cat([part.flatten(1) for part in per_layer], 1)  # (G, P)
+        self.descend(torch.cat([part.flatten(1) for part in per_layer], 1), active)
+
+    def descend(self, grad: Annotated[Tensor, "G P"], active: Annotated[Tensor, "G"] | None = None) -> None:
+        """One step against a gradient, which is overwritten."""
+        on = 1.0 if active is None else active[:, None]
         if self.max_grad_norm is not None:
-            norm = grad.norm(dim=1, keepdim=True)
+            norm = torch.linalg.vector_norm(grad, dim=1, keepdim=True)
             grad *= (self.max_grad_norm / (norm + 1e-6)).clamp_(max=1)
 
         # Kingma and Ba's Algorithm 1, with beta1 = 0.9 and beta2 = 0.999. a.lerp_(b, w) is a += w (b - a).
@@ -117,10 +146,97 @@ class Adam(nn.Module):
         self.square.lerp_(grad.square_(), 0.001 * on)
         count = self.count.clamp(min=1)
         mean = self.mean * (on / (1 - 0.9**count))
-        spread = (self.square / (1 - 0.999**count)).sqrt_().add_(1e-8)
+        spread = (self.square / (1 - 0.999**count)).sqrt_().add_(self.eps)
         if self.weight_decay > 0:
             self.flat.mul_(1 - self.learning_rate * self.weight_decay * on)
-        self.flat.addcdiv_(mean, spread, value=-self.learning_rate)  # weights -= rate * mean / spread
+        self.flat.addcdiv_(mean.mul_(self.learning_rate), spread, value=-1)  # weights -= rate * mean / spread
+
+
+class GRU(nn.GRU):
+    """torch's GRU with one layer: the same weights, inputs and outputs. Its gradient takes a tenth of the operations."""
+
+    def __init__(self, input_size: int, hidden_size: int) -> None:
+        super().__init__(input_size, hidden_size)
+
+    def forward(  # type: ignore[override]
+        self, x: Annotated[Tensor, "T B F"], memory: Annotated[Tensor, "1 B C"] | None = None
+    ) -> tuple[Annotated[Tensor, "T B C"], Annotated[Tensor, "1 B C"]]:
+        if memory is None:
+            memory = x.new_zeros(1, x.shape[1], self.hidden_size)
+        w_input, w_memory, b_input, b_memory = self.parameters()
+        from_input = nn.functional.linear(x, w_input, b_input)  # for all steps at once
+        states = Recurrence.apply(from_input, memory, w_memory, b_memory)
+        return states, states[-1:]
+
+
+class Recurrence(torch.autograd.Function):
+    """The part of a GRU that must go step by step. From the input's terms i and the memory's terms m = W h + b:
+
+        r  = sigmoid(i_r + m_r)      how much of the memory to consult
+        z  = sigmoid(i_z + m_z)      how much of it to keep
+        n  = tanh(i_n + r m_n)       what to put in place of the rest
+        h' = n + z (h - n)
+
+    Autograd would take some forty operations for each step back. Most of them can be done for all steps at once.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, i: Annotated[Tensor, "T B 3*C"], start: Annotated[Tensor, "1 B C"], weight: Tensor, bias: Tensor
+    ) -> Annotated[Tensor, "T B C"]:
+        T, B, _ = i.shape
+        C = start.shape[2]
+
+        # Room for every step's results. The two gates are computed in the place of their m.
+        m = i.new_empty(T, B, 3 * C)
+        n = i.new_empty(T, B, C)
+        states = i.new_empty(T, B, C)
+        gates, m_n = m.split(2 * C, 2)
+        r, z = gates.split(C, 2)
+        i_gates, i_n = i.split(2 * C, 2)
+
+        h = start[0]
+        transposed = weight.T
+        steps = zip(m, gates, r, z, m_n, i_gates, i_n, n, states, strict=True)
+        for m_t, gates_t, r_t, z_t, m_n_t, i_gates_t, i_n_t, n_t, h_next in steps:
+            torch.addmm(bias, h, transposed, out=m_t)
+            gates_t.add_(i_gates_t).sigmoid_()
+            torch.addcmul(i_n_t, r_t, m_n_t, out=n_t).tanh_()
+            h = torch.lerp(n_t, h, z_t, out=h_next)
+        ctx.save_for_backward(m, n, start, states, weight)
+        return states
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, from_outputs: Annotated[Tensor, "T B C"]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Below, d_x is the gradient of the loss with respect to x."""
+        m, n, start, states, weight = ctx.saved_tensors
+        T, B, C = n.shape
+        r, z, m_n = m.split(C, 2)
+        h = torch.cat([start, states[:-1]])  # the memory before each step
+
+        # 1. The slope of h' in each term, for all steps at once. The slope of tanh is 1 - n^2, and of a sigmoid s (1 - s).
+        slopes = n.new_empty(T, B, 3, C)
+        in_m_r, in_m_z, in_m_n = slopes.unbind(2)
+        replaced = 1 - z
+        in_i_n = replaced.addcmul(replaced * n, n, value=-1)  # (1 - z) (1 - n^2)
+        torch.mul(in_i_n, r, out=in_m_n)
+        torch.mul(in_m_n.addcmul(in_m_n, r, value=-1), m_n, out=in_m_r)  # that, times (1 - r) m_n
+        torch.mul(replaced.mul_(z), h - n, out=in_m_z)
+
+        # 2. Back through time. A memory reaches the next one through z, and through its three terms m.
+        d_h = torch.cat([torch.zeros_like(start), from_outputs])  # (T + 1, B, C), the start first
+        d_m = slopes.flatten(2)  # each step's slopes turn into its gradient, in place
+        steps = zip(d_h[:-1], d_h[1:], d_h[1:, :, None], z, slopes, d_m, strict=True)
+        for d_before, d_after, for_each_term, z_t, slopes_t, d_m_t in reversed(list(steps)):
+            slopes_t.mul_(for_each_term)
+            d_before.addcmul_(d_after, z_t).addmm_(d_m_t, weight)
+
+        # 3. The weights' gradient, and the input's. A gate adds i to m, so those two have the same gradient.
+        d_weight = d_m.flatten(0, 1).T @ h.flatten(0, 1)
+        d_bias = d_m.sum((0, 1))
+        torch.mul(in_i_n, d_h[1:], out=in_m_n)  # d_i_n takes the place of d_m_n
+        return d_m, d_h[:1], d_weight, d_bias
 
 
 class Moments(nn.Module):

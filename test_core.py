@@ -368,6 +368,20 @@ def test_a_stacked_step_is_torch_adam_on_each_network_alone(clip, decay, float64
     assert_close(net.flat, torch.stack([flat(twin) for twin in twins]))
 
 
+@pytest.mark.parametrize("steps, with_memory", [(1, True), (6, True), (6, False)])
+def test_our_gru_has_the_outputs_and_gradients_of_torch_s(steps, with_memory, float64):
+    gru, x = stacked.GRU(5, 4), torch.randn(steps, 3, 5, requires_grad=True)
+    inputs = [x, torch.randn(1, 3, 4, requires_grad=True)] if with_memory else [x]
+    weights = torch.randn(steps, 3, 4)
+
+    def answers(forward):
+        states, last = forward(gru, *inputs)
+        loss = (weights * states).sum() + last.square().sum()
+        return states, last, torch.autograd.grad(loss, [*inputs, *gru.parameters()])
+
+    assert_close(answers(stacked.GRU.forward), answers(nn.GRU.forward))
+
+
 def test_padding_does_not_shrink_a_small_agent_s_initial_weights():
     weights = stacked.MLP(2, [100, 500, 1], envs.padding_mask([4, 100])).constants[0]
     assert weights.abs().amax((1, 2)).tolist() == pytest.approx([4**-0.5, 100**-0.5], rel=0.01)

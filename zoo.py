@@ -289,14 +289,16 @@ class Bridge:
     def read(self, agent: Any, observations: dict[Any, Any], infos: Any, obs: Annotated[np.ndarray, "N O"]) -> None:
         """Copy an agent's observation into `obs` at once: an environment may write its next one over the same array."""
         i = self.index[agent]
-        space, size = self.observation_spaces[i], self.obs_sizes[i]
+        space = self.observation_spaces[i]
+        size = self.obs_sizes[i]
         if "action_mask" in (infos.get(agent) or ()):
             raise UserError(
                 f"{agent} of {self.env_id} has an action_mask in its info, which the actors cannot obey. "
                 f"Wrap it to drop the mask and accept all of {self.action_spaces[i]}."
             )
         try:
-            obs[i, :size] = self.flatten(space, observations[agent]).reshape(size)
+            flat = self.flatten(space, observations[agent])
+            obs[i, :size] = flat if flat.shape == (size,) else flat.reshape(size)
         except (ValueError, TypeError, LookupError) as error:
             raise UserError(f"{agent} of {self.env_id} got no observation that fits its space, {space}: {error!r}") from error
 
@@ -312,7 +314,7 @@ class Bridge:
 
     def unpack(self, result: Any, method: str, parts: list[str]) -> Any:
         """What reset() or step() returned, if it is a dictionary for each of `parts`, as today's PettingZoo has it."""
-        if not isinstance(result, tuple | list) or len(result) != len(parts) or not all(hasattr(x, "get") for x in result):
+        if not isinstance(result, (tuple, list)) or len(result) != len(parts) or not all([hasattr(x, "get") for x in result]):
             raise UserError(
                 f"{method}() of {self.env_id} must return {len(parts)} dictionaries: {', '.join(parts)}. "
                 "It may follow an older PettingZoo API. Update it, or wrap it."
@@ -348,24 +350,28 @@ class Bridge:
 
     def step(self, env: Any, actions: dict[Any, Any], finished: set[Any], row: Row, next_row: Row, b: int) -> list[Any]:
         """Step one copy, and write what happened into place `b` of the two rows. Returns who acts next."""
-        agents = list(actions)
         observations, paid, ended, timed_out, infos = self.unpack(env.step(actions), "step", STEP_PARTS)
-        if not paid.keys() <= self.index.keys() and not paid.keys() >= set(agents):
+        if not paid.keys() <= self.index.keys() and not paid.keys() >= actions.keys():
             raise UserError(f"{self.env_id} pays {list(paid)}, but its agents are {self.names}. Pay each under its name.")
+        rewards = row.rewards
         for agent, i in self.index.items():
-            row.rewards[b, i] = self.number(agent, paid.get(agent, 0.0))
-        for agent in agents:
+            rewards[b, i] = self.number(agent, paid.get(agent, 0.0))
+
+        acted = row.acted
+        next_obs = next_row.obs[b]
+        staying = env.agents
+        for agent in actions:
             i = self.index[agent]
-            row.acted[b, i] = row.live[b, i] = True
-            if ended.get(agent) or timed_out.get(agent) or agent not in env.agents:
+            acted[b, i] = True
+            if ended.get(agent) or timed_out.get(agent) or agent not in staying:
                 finished.add(agent)
                 next_row.live[b, i] = bool(timed_out.get(agent)) and not ended.get(agent)
-                next_row.obs[b, i] = row.obs[b, i]  # PettingZoo only warns if a final observation is left out
+                next_obs[i] = row.obs[b, i]  # PettingZoo only warns if a final observation is left out
                 if observations.get(agent) is not None:
-                    self.read(agent, observations, {}, next_row.obs[b])
+                    self.read(agent, observations, {}, next_obs)
         agents = self.in_play(env, finished)
         for agent in agents:
-            self.read(agent, observations, infos, next_row.obs[b])
+            self.read(agent, observations, infos, next_obs)
         return agents
 
     def require_finite(self, values: Annotated[np.ndarray, "B N ..."], what: str) -> None:
@@ -385,7 +391,7 @@ class Bridge:
         playing = [self.start(env, seed, obs) for env, seed, obs in zip(copies, seeds, rows[0].obs, strict=True)]
         finished: list[set[Any]] = [set() for _ in seeds]
         # An episode's place in the batch tells the policy whose seed it is, so the policy is always shown the whole batch.
-        shown = torch.zeros(len(self.names), max(self.obs_sizes), self.batch)
+        shown = np.zeros((len(self.names), max(self.obs_sizes), self.batch), np.float32)
         while any(playing):
             if len(rows) > self.longest_episode:
                 raise UserError(
@@ -398,17 +404,16 @@ class Bridge:
             rows.append(next_row)
 
             self.require_finite(row.obs, "an observation")
-            shown[..., places] = torch.as_tensor(row.obs).permute(1, 2, 0)
+            shown[..., places] = row.obs.transpose(1, 2, 0)
             # A seed that has diverged acts NaN, which would stop the environment and with it the other seeds.
-            row.actions[:] = policy(shown)[..., places].nan_to_num().permute(2, 0, 1).numpy(force=True)
-            decoded = [decode(row.actions[:, i]) for i, decode in enumerate(self.decoders)]
+            chosen = policy(torch.as_tensor(shown)).nan_to_num().numpy(force=True)
+            row.actions[:] = chosen[..., places].transpose(2, 0, 1)
+            decoded = {agent: self.decoders[i](row.actions[:, i]) for agent, i in self.index.items()}
 
             for b, env in enumerate(copies):
                 if playing[b]:
-                    actions = {agent: decoded[self.index[agent]][b] for agent in playing[b]}
+                    actions = {agent: decoded[agent][b] for agent in playing[b]}
                     playing[b] = self.step(env, actions, finished[b], row, next_row, b)
-            row.actions[:] *= row.acted[..., None]
-            self.require_finite(row.rewards, "a reward")
         self.require_finite(rows[-1].obs, "an observation")
         return rows
 
@@ -426,6 +431,9 @@ class Bridge:
         for first, rows in waves.items():
             for field, steps in zip(whole, zip(*rows, strict=True), strict=True):
                 field[first : first + W, : len(rows)] = np.stack(steps, 1)
+        whole.actions[:] *= whole.acted[..., None]
+        whole.live[:] |= whole.acted
+        self.require_finite(whole.rewards.swapaxes(1, 2), "a reward")
 
         # A reward paid before an agent's first step or after its last has no record of its own, so it joins the nearest.
         takes_part = whole.acted.any(1, keepdims=True)

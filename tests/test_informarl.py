@@ -665,6 +665,28 @@ def test_a_call_from_python_applies_its_flags_and_restores_the_callers_settings(
     played(tmp_path, episodes=1)  # rounded products in training do not make the probe refuse the run
 
 
+def test_descending_is_torch_s_adam_and_a_stored_state_of_that_one_carries_on():
+    """Formats 1 and 2 stored torch's Adam. Three steps with it, then three with ours, equal six with it."""
+    args = Args(gru=True, max_grad_norm=0.5)
+    theirs, ours = informarl.Learner(args), informarl.Learner(args)
+    adam = torch.optim.Adam(theirs.parameters(), args.learning_rate, eps=1e-5)
+
+    def loss(learner):
+        return sum((3 * weight).sin().sum() for weight in learner.parameters())
+
+    for step in range(6):
+        if step == 3:
+            informarl.restore([ours], {"learners": [theirs.state_dict()], "adam": [adam.state_dict()["state"]]})
+        if step >= 3:
+            ours.descend(loss(ours))
+        adam.zero_grad()
+        loss(theirs).backward()
+        for network in theirs.actor, theirs.critic:
+            torch.nn.utils.clip_grad_norm_(network.parameters(), 0.5)
+        adam.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
 def test_an_added_network_is_trained_clipped_saved_and_resumed(tmp_path, short_episodes, monkeypatch):
     class WithExtra(informarl.Learner):
         def __init__(self, args):
@@ -683,7 +705,7 @@ def test_an_added_network_is_trained_clipped_saved_and_resumed(tmp_path, short_e
     state = runlog.load_checkpoint(tmp_path)["state"]
     for name in "extra.weight", "actor.extra.weight":  # four steps of Adam down a constant slope
         assert state["learners"][0][name].item() == pytest.approx(-4 * 3e-3, rel=1e-3)
-    assert max(moments["exp_avg"].abs().max() for moments in state["adam"][0].values()) < 10
+    assert max(state["optimisers"][0][f"{owner}.mean"].abs().max() for owner in ("actor", "critic", "extra")) < 10
 
 
 @pytest.mark.parametrize("extra", [lambda: [torch.nn.Linear(1, 1)], lambda: stacked.MLP(1, [1, 1])], ids=["list", "stacked"])
