@@ -29,7 +29,7 @@ from sensing import View, World
 
 # --recipe sets the problem that a baseline is given. How it learns stays its own affair.
 FROM_RECIPE = "recipe features reward time_limit_ends gamma total_timesteps max_neighbours".split()
-FROM_RECIPE += ["collision_weight", "progress_weight", "centring"]
+FROM_RECIPE += ["collision_weight", "progress_weight", "centring", "lookahead", "num_agents", "num_steps"]
 NEVER_USED = ["env_kwargs", "information", "neighbourhood_size", "num_layers", "num_heads", "graph_width", "cuda_graphs"]
 RANGE_FLAGS = ["radius", "max_neighbours", "max_places"]
 PPO_FLAGS = ["update_epochs", "num_minibatches", "gae_lambda", "clip_coef", "clip_vloss"]

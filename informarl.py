@@ -46,13 +46,15 @@ if TYPE_CHECKING:
 # ---------------------------------------------------------------------------------------------------------------------
 # Flags
 
+Recipe = Literal["tuned", "paper", "crowd"]
+
 
 @dataclass
 class Args(envs.LossArgs, sensing.WorldArgs, runlog.RunArgs):
     """Train InforMARL: graph attention over what each agent senses, feeding PPO with shared weights."""
 
-    recipe: Literal["tuned", "paper"] = "tuned"
-    """sets the other flags' defaults; --recipe paper --help shows the paper's"""
+    recipe: Recipe = "tuned"
+    """sets the other flags' defaults; --recipe paper --help shows the paper's, and crowd is for few collisions"""
     reward: Literal["own", "team"] = "own"
     """train each agent on its own term of the reward, or on the sum; scores are always the official ones"""
     time_limit_ends: bool = False
@@ -120,7 +122,7 @@ class Args(envs.LossArgs, sensing.WorldArgs, runlog.RunArgs):
 class PaperArgs(Args):
     """Train InforMARL with the paper's features, reward and hyperparameters."""
 
-    recipe: Literal["tuned", "paper"] = "paper"
+    recipe: Recipe = "paper"
     features: Literal["tuned", "paper"] = "paper"
     reward: Literal["own", "team"] = "team"
     collision_weight: float = 5.0
@@ -145,7 +147,24 @@ class PaperArgs(Args):
     clip_vloss: bool = True
 
 
-RECIPES: dict[str, type[Args]] = {"tuned": Args, "paper": PaperArgs}
+@dataclass
+class CrowdArgs(Args):
+    """Train InforMARL in a crowd, to collide as seldom as it can."""
+
+    recipe: Recipe = "crowd"
+    num_agents: int = 15
+    num_steps: int | None = 14
+    lookahead: Literal["none", "edges", "pooled"] = "pooled"
+    collision_weight: float = 50.0
+    max_neighbours: int = 6
+    total_timesteps: int = 240_000
+    num_envs: int = 32
+    gamma: float = 0.97
+    gae_lambda: float = 0.6
+    eval_every: int = 60_000
+
+
+RECIPES: dict[str, type[Args]] = {"tuned": Args, "paper": PaperArgs, "crowd": CrowdArgs}
 
 
 def make_world(args: Args, batch: int) -> World:
@@ -780,6 +799,8 @@ AGENTS_AT_ONCE = 4096  # so that memory stays flat, however many episodes are sc
 def evaluate(actor: nn.Module | None, args: Args, episodes: int, seed: int) -> Scores:
     """The mean scores of the actor on fresh episodes of the world that `args` describes. None scores its yardsticks."""
     batch = max(1, AGENTS_AT_ONCE // args.num_agents) if args.env_id in envs.TASKS else args.num_envs
+    args = copy.copy(args)
+    args.num_steps = None  # whole episodes, however short those of training are
     parts = []
     with runlog.seeded(seed):
         for done in range(0, episodes, batch):
@@ -960,6 +981,7 @@ def check(args: Args) -> None:
     runlog.require(args, "gamma gae_lambda", "between 0 and 1", lambda x: 0 <= x <= 1)
     runlog.require(args, "gain_hiding", "0 or more, and below 1", lambda x: 0 <= x < 1)
     runlog.require(args, "max_neighbours neighbourhood_size", "from 1 to 31", lambda x: 0 < x < envs.CANDIDATES)
+    runlog.require(args, "num_steps", f"from 1 to {envs.EPISODE_LENGTH}", lambda x: 0 < x <= envs.EPISODE_LENGTH)
     runlog.require(args, "max_places", f"from 1 to {sensing.TEAM_REACH}", lambda x: 0 < x <= sensing.TEAM_REACH)
     runlog.require(args, "num_minibatches", f"at most --num-envs, {args.num_envs}", lambda x: x <= args.num_envs)
     if args.lossy and args.imputer == "none" and args.update_rule == "all":

@@ -386,6 +386,8 @@ def migrate(settings: dict[str, Any], script: str, version: int, source: Path) -
     if version == 1 and script != "ia_marl":
         by_rule = settings["env_id"] != "target" and settings["features"] == "tuned"
         settings = {"assignment": "rule" if by_rule else "learnt"} | settings
+    if version <= 2 and script != "ia_marl" and settings["env_id"] == "target" and settings["features"] == "tuned":
+        settings = {"lookahead": "none"} | settings
     if version == 1 and script == "ia_marl":
         added = {
             "recipe": "paper",  # it had the paper's batch, schedule and equations

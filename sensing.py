@@ -7,6 +7,7 @@
       neighbours        the edges: which entities lie within an agent's radius
       paper_features    the paper's local observation and node features
       tuned_features    the same readings as seen from the agent's goal direction, and magnified at close range
+        risks             in Target, how near each of the agent's moves would bring it to each neighbour
       place_features    tuned, where goals have no owner: the places become nodes, and the network chooses among them
       claim             the control for that: a fixed rule picks each agent's place
 
@@ -138,6 +139,8 @@ class WorldArgs:
     """draw each episode's number of obstacles from 0 to --num-obstacles"""
     arena_size: float = 1.0
     """agents start within this distance of the centre along each axis"""
+    num_steps: int | None = None
+    """cut training episodes to this many steps, since the later ones are spent at the goal; scores use all 25"""
     radius: float = 1.0
     """how far an agent senses"""
     information: Literal["graph", "global", "local", "neighbourhood"] = "graph"
@@ -148,6 +151,8 @@ class WorldArgs:
     """an agent attends to at most this many of the entities within its radius, nearest first"""
     features: Literal["tuned", "paper"] = "tuned"
     """how readings become inputs (sensing.py)"""
+    lookahead: Literal["none", "edges", "pooled"] = "edges"
+    """in Target, each edge says how likely each move is to hit that neighbour; pooled also tells the agent the worst"""
     assignment: Literal["learnt", "rule"] = "learnt"
     """where goals have no owner, who picks an agent's place: its network or, as a control, the fixed rule sensing.claim"""
     max_places: int = 7
@@ -176,6 +181,8 @@ def idle_flags(args: WorldArgs) -> dict[str, str]:
         idle["centring"] = "it is for --env-id formation"
     if args.env_id == "target" or args.features == "paper":
         idle["assignment"] = "it is for the tuned features, where goals have no owner"
+    if not looks_ahead(args):
+        idle["lookahead"] = "it is for the tuned features in Target"
     if not chooses_place(args):
         idle |= dict.fromkeys(["max_places", "progress_weight"], "the network chooses no place")
     elif args.information in ("global", "local"):
@@ -203,7 +210,7 @@ class NavigationWorld:
         self.start: envs.Scene | None = None
         self.names = self.env.names
         self.num_actions = len(envs.MOVES)
-        self.episode_length = envs.EPISODE_LENGTH
+        self.episode_length = self.steps = args.num_steps or envs.EPISODE_LENGTH
 
         entities = args.num_agents + args.num_obstacles
         if senses_goals(args):
@@ -227,7 +234,7 @@ class NavigationWorld:
         actions = []
         rewards = []
         with envs.without_default_device():
-            for _ in range(envs.EPISODE_LENGTH):
+            for _ in range(self.steps):
                 view = self.observe()
                 action, memory = policy(view, memory)
                 reward = self.step(action)
@@ -334,6 +341,11 @@ def count_landmarks(args: WorldArgs) -> int:
 def senses_goals(args: WorldArgs) -> bool:
     """Goals cannot be hit, so the tuned features spend no edge on them. The slides' neighbourhood input has none either."""
     return args.features == "paper" and args.information != "neighbourhood"
+
+
+def looks_ahead(args: WorldArgs) -> bool:
+    """Whether --lookahead applies. It needs to know where neighbours want to go."""
+    return args.env_id == "target" and args.features == "tuned"
 
 
 def chooses_place(args: WorldArgs) -> bool:
@@ -463,8 +475,41 @@ def direction(to_goal: Annotated[Tensor, "N K 2 B"]) -> Annotated[Tensor, "N K 2
     return to_goal / (0.3 + envs.length(to_goal).unsqueeze(2))
 
 
+COASTING = 0.15  # agents are judged by where they will be after coasting this long, which tells where they are going
+
+# For `risks`: the time, how far the agent's move and then the neighbour's shift a body by then, and the blur of the answer.
+LOOKS_AT_MOVES = (
+    (0.075, 0.05, 0, 0.003),  # after one step, if the neighbour coasts
+    (0.075, 0.05, 0.05, 0.005),  # after one step, if it heads for its goal
+    (0.131, 0.0875, 0.0875, 0.015),  # the same, and then both coast for another step
+)
+CERTAIN = 4  # a risk is nearly always 0, so its weights learn slowly unless it is larger than the other inputs
+
+
+def risks(offset: Tensor, closing: Tensor, still_to_go: Annotated[Tensor, "N K 2 B"]) -> Annotated[Tensor, "N K 5*L B"]:
+    """For each of L looks and each of the five moves: near CERTAIN if that move would touch the neighbour, else near 0.
+
+    These are readings, and rule no move out. What a risk is worth, against the way to the goal, is left to the network.
+    """
+    # A guess at the neighbour's move: along the axis on which it has further to go, unless it is all but there.
+    size = still_to_go.abs()
+    is_chosen = (size >= size.flip(2)) & (size > 0.04)
+    their_move = still_to_go.sign() * is_chosen
+
+    time, our_shift, their_shift, blur = envs.constant(LOOKS_AT_MOVES, offset.device)[..., None].split(1, 1)  # (L, 1, 1) each
+    ahead = offset.unsqueeze(2) + time * closing.unsqueeze(2) + their_shift * their_move.unsqueeze(2)  # (N, K, L, 2, B)
+    our_moves = our_shift[..., None] * envs.constant(envs.MOVES, offset.device)[..., None]  # (L, 5, 2, 1)
+    apart = envs.length(ahead.unsqueeze(3) - our_moves)  # (N, K, L, 5, B)
+    touching = ((envs.CONTACT - apart) / blur).sigmoid()
+    return CERTAIN * touching.flatten(2, 3)
+
+
 def tuned_features(
-    scene: envs.Scene, edges: Edges, to_goal: Annotated[Tensor, "N 2 B"], pointers: Annotated[Tensor, "N K 2 B"]
+    scene: envs.Scene,
+    edges: Edges,
+    to_goal: Annotated[Tensor, "N 2 B"],
+    pointers: Annotated[Tensor, "N K 2 B"],
+    lookahead: str = "none",
 ) -> Features:
     """The paper's readings in each agent's own Frame, with near_field in place of raw offsets, and no position.
 
@@ -473,17 +518,27 @@ def tuned_features(
     # 1. Turn every vector into the agent's frame.
     frame = Frame(to_goal)
     goal, velocity = frame(torch.stack([to_goal, scene.vel], 1)).split(1, 1)  # (N, 1, 2, B) each
-    offset = frame(edges.offset)  # (N, K, 2, B), as are the next two
-    closing = frame(of_agents(scene.vel, edges)) - velocity
-    pointing = direction(frame(pointers))
+    offset = frame(edges.offset)  # (N, K, 2, B), as are the next three
+    their_velocity = frame(of_agents(scene.vel, edges))
+    closing = their_velocity - velocity
+    pointers = frame(pointers)
     heading = direction(goal)
 
     # 2. The agent's own features. Seen from the agent, its goal moves at -velocity.
     own = torch.cat([velocity, heading, near_field(goal, -velocity, LOOKS_AT_GOAL)], 2)[:, 0]
 
     # 3. Each neighbour's. They repeat the agent's own motion, which decides whether this neighbour is in its way.
-    nodes = [closing, pointing, near_field(offset, closing, LOOKS_AT_NEIGHBOUR)]
+    nodes = [closing, direction(pointers), near_field(offset, closing, LOOKS_AT_NEIGHBOUR)]
     nodes += [velocity.expand_as(offset), heading.expand_as(offset)]
+
+    # 4. What comes next: how each neighbour nears its own goal, and which of the agent's moves would hit it.
+    if lookahead != "none":
+        risk = risks(offset, closing, still_to_go=pointers - COASTING * their_velocity)
+        nodes += [risk, near_field(pointers, -their_velocity, LOOKS_AT_GOAL[1:3])]
+    if lookahead == "pooled":  # attention shares a weight of 1 among the neighbours, so in a crowd it dilutes each threat
+        sensed_risk = risk * edges.sensed[:, :, None]
+        worst = F.pad(sensed_risk, (0, 0, 0, 0, 0, 1)).amax(1)  # a row of zeros, so that an agent alone has a worst too
+        own = torch.cat([own, worst], 1)
     return Features(own, nodes, frame.moves())
 
 
@@ -555,7 +610,6 @@ def knowledge(scene: envs.Scene, args: WorldArgs, team_size: int) -> Knowledge:
     return Knowledge(envs.pick(pos, members), envs.pick(scene.vel, members), present, places, known, radius)
 
 
-COASTING = 0.15  # agents are judged by where they will be after coasting this long, which tells where they are going
 AT_A_PLACE = 0.12  # a teammate this near to a place is probably staying there
 FAR = 1e4  # the distance to what an agent does not know of
 
@@ -672,7 +726,7 @@ def sense(scene: envs.Scene, args: WorldArgs, team_size: int | None = None) -> t
         features = paper_features(scene, args, edges)
     elif args.env_id == "target":  # only here does an agent know where its neighbours want to go
         to_goal = scene.landmarks[:N] - scene.pos
-        features = tuned_features(scene, edges, to_goal, pointers=of_agents(to_goal, edges))
+        features = tuned_features(scene, edges, to_goal, pointers=of_agents(to_goal, edges), lookahead=args.lookahead)
     elif args.assignment == "learnt":
         features, edges = place_features(scene, args, edges, team_size or N)
     else:

@@ -179,6 +179,7 @@ class Navigation:
     flags: str = ""
     script: Literal["informarl", "baselines_onpolicy", "baselines_offpolicy"] = "informarl"
     tested_with: tuple[int, ...] = ()  # once trained, it is played with each of these numbers of agents
+    tested_in: tuple[tuple[str, str], ...] = ()  # and in these further worlds, each a name and flags of play.py
 
     @property
     def name(self) -> str:
@@ -194,11 +195,12 @@ class Navigation:
             flags.append(SMOKE_NAVIGATION)
         yield Job(self.name, self.script, " ".join(flags).split())
 
-        for others in self.tested_with:
-            flags = [f"{self.name}/policy.pt --num-agents {others}"]
+        sizes = [(str(others), f"--num-agents {others}") for others in self.tested_with]
+        for test, world in *sizes, *self.tested_in:
+            flags = [f"{self.name}/policy.pt {world}"]
             if protocol.smoke:
                 flags.append(SMOKE_TEST)
-            yield Job(f"{self.name}/tested{others}", "play", " ".join(flags).split())
+            yield Job(f"{self.name}/tested{test}", "play", " ".join(flags).split())
 
 
 # 2. IA-MARL's figures
@@ -307,6 +309,12 @@ def coordination() -> Iterator[Navigation]:
         yield Navigation(f"{task}5", "informarl", "--total-timesteps 400000", tested_with=(3, 4, 5, 6, 7))
 
 
+def crowds() -> Iterator[Navigation]:
+    cluttered = "_cluttered", "--num-agents 15 --num-obstacles 6"
+    swarm = "_swarm", "--num-agents 1000 --num-obstacles 300 --arena-size 10 --episodes 10"
+    yield Navigation("target15", "informarl_crowd", "--recipe crowd", tested_with=(3, 7, 15), tested_in=(cluttered, swarm))
+
+
 def kept() -> Iterator[Maddpg]:
     """Each method meets more and more loss, until it breaks."""
     yield Maddpg("pairs1", "maddpg")
@@ -353,7 +361,7 @@ EXPERIMENTS: dict[str, list[Maddpg | Navigation]] = {
     experiment.__name__: list(experiment())
     for experiment in (fig2, fig3, fig4, fig5, fig6, fig7)
     + (motivation, baselines, paper_recipe, scalability, tasks)
-    + (coordination, kept, heavy_loss, navigation_loss)
+    + (coordination, crowds, kept, heavy_loss, navigation_loss)
 }
 
 
