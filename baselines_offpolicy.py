@@ -423,14 +423,17 @@ class Learner(informarl.Learner):
         self.updates.add_(1)
 
         # Each target moves a share tau of the way towards its network.
-        for owner, adam in self.optimisers.items():
-            self.targets[owner].lerp_(adam.flat, self.args.tau)
+        for target, weights in self.followers:
+            target.lerp_(weights, self.args.tau)
 
     @cached_property
-    def targets(self) -> dict[str, Tensor]:
-        """The weights of each target network as one row, laid out as its network's optimiser has that network's."""
-        followers = {"actor": self.target_net, "critic": self.target_critic}
-        return {owner: stacked.flatten(followers[owner].parameters()).flat for owner in self.optimisers}
+    def followers(self) -> list[tuple[Tensor, Tensor]]:
+        """The weights of each target network and of the network that it follows, each as one row."""
+        pairs = []
+        for name, target in ("actor", self.target_net), ("critic", self.target_critic):
+            if name in self.optimisers:  # VDN's sum has no weights, and DGN has no critic
+                pairs.append((stacked.flatten(target.parameters()).flat, self.optimisers[name].flat))
+        return pairs
 
     def learn(self, received: Received) -> None:
         self.store(received)

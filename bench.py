@@ -29,91 +29,83 @@ import ia_marl
 HERE = Path(__file__).parent
 MPE2 = "mpe2.simple_speaker_listener_v4"
 SCENARIOS = ("speaker_listener", "tag", *envs.TASKS)
-BATCHES = (4, 128, 4096)  # worlds that a simulator steps at once
+BATCHES = (4, 4096)  # worlds that a simulator steps at once
 
-# MADDPG's work is pinned to the paper's, which the other libraries do too. A lighter default must not count as speed.
-MADDPG = "ia_marl.py --eval-episodes 5 --batch-size 1024 --update-every 100 --total-timesteps"
+# Each case pins its work, so that a lighter default recipe cannot count as speed. Of a flag that comes twice, the later
+# one holds. MADDPG's is the paper's, which the other libraries do too: it has none of the terms that our recipe adds.
+MADDPG = (
+    "ia_marl.py --eval-episodes 5 --batch-size 1024 --update-every 100 --hidden-size 64 "
+    "--no-standardise --diversity-weight 0 --weight-decay 0 --total-timesteps"
+)
 LOSSY = "--p-missing 0.2 --pretrain-episodes 0"
-SLOWED = "--update-every 156.25"  # the paper's 100 / (1 - p)^2. Of a flag that comes twice, the later one holds.
-NAVIGATION = "informarl.py --eval-episodes 5 --total-timesteps"
-ON_POLICY = "baselines_onpolicy.py --eval-episodes 5 --total-timesteps 16000"
-OFF_POLICY = "baselines_offpolicy.py --eval-episodes 5 --total-timesteps 16000"
+PPO = "--num-envs 64 --update-epochs 3 --num-minibatches 8 --hidden-size 64"
+NAVIGATION = f"informarl.py --eval-episodes 5 {PPO} --total-timesteps"
+GRAPH = "--graph-width 32 --max-neighbours 5"
+PAPER = "informarl.py --eval-episodes 5 --recipe paper --total-timesteps"  # the paper has pinned it
+OFF_POLICY = "baselines_offpolicy.py --eval-episodes 5 --hidden-size 64 --update-every 100 --total-timesteps 16000"
+AS_JAXMARL = "--features paper --num-obstacles 0 --batch-size 32 --update-every 208 --total-timesteps 48000"
 
 # A case is a script with its flags, or a function of this file with its arguments.
 CASES = {
     "maddpg": f"{MADDPG} 100000",
-    "maddpg 10 seeds": f"{MADDPG} 40000 --num-seeds 10",
-    "maddpg 100 seeds": f"{MADDPG} 8000 --num-seeds 100",
-    "maddpg, two cores": f"{MADDPG} 100000",
-    "maddpg 10 seeds, two cores": f"{MADDPG} 40000 --num-seeds 10",
-    "maddpg --fast-matmul": f"{MADDPG} 100000 --fast-matmul",
-    "maddpg 10 seeds --fast-matmul": f"{MADDPG} 40000 --num-seeds 10 --fast-matmul",
-    "maddpg 3 pairs": f"{MADDPG} 20000 --num-pairs 3",
+    "maddpg 10 seeds": f"{MADDPG} 20000 --num-seeds 10",
+    "maddpg 100 seeds": f"{MADDPG} 4000 --num-seeds 100",
+    "maddpg 10 seeds, two cores": f"{MADDPG} 20000 --num-seeds 10",
+    "maddpg 10 seeds --fast-matmul": f"{MADDPG} 20000 --num-seeds 10 --fast-matmul",
     "maddpg tag": f"{MADDPG} 40000 --env-id tag",
     "maddpg tag 9 predators": f"{MADDPG} 8000 --env-id tag --num-predators 9",
     "maddpg on mpe2": f"{MADDPG} 30000 --env-id {MPE2}",
-    "imputer residual, every 100": f"{MADDPG} 100000 {LOSSY} --imputer residual",
-    "imputer residual, every 100, tag": f"{MADDPG} 40000 {LOSSY} --imputer residual --env-id tag",
-    "informarl": f"{NAVIGATION} 32000",
-    "informarl, two cores": f"{NAVIGATION} 32000",
-    "informarl 10 agents": f"{NAVIGATION} 16000 --num-agents 10",
-    "informarl 100 agents": f"{NAVIGATION} 2000 --num-agents 100 --num-obstacles 30 --arena-size 3.2 --num-envs 8",
-    "informarl lossy": f"{NAVIGATION} 32000 --p-missing 0.4",
-    "informarl lossy, residual": f"{NAVIGATION} 32000 --p-missing 0.4 --imputer residual",
-    "informarl paper": f"{NAVIGATION} 6400 --recipe paper",
-    "informarl paper 7 agents": f"{NAVIGATION} 3200 --recipe paper --num-agents 7",
-    "rmappo": f"{NAVIGATION} 16000 --information global --gru",
-    "play 2 agents": "play 2 3 1 5000",
-    "play 100 agents": "play 100 30 3.16 200",
-    "play 1000 agents": "play 1000 300 10 20",
+    "maddpg on mpe2, with its checks": f"{MADDPG} 30000 --env-id bench",
+    "informarl": f"{NAVIGATION} 32000 {GRAPH} --lookahead edges",
+    "informarl 10 agents": f"{NAVIGATION} 16000 {GRAPH} --lookahead edges --num-agents 10",
+    "informarl lossy": f"{NAVIGATION} 32000 {GRAPH} --lookahead edges --p-missing 0.4",
+    "informarl coverage": f"{NAVIGATION} 16000 {GRAPH} --env-id coverage",
+    "informarl paper": f"{PAPER} 6400",
+    "rmappo": f"{NAVIGATION} 16000 --information global --gru --lookahead edges",
+    "play 100 agents": "play 100 30 3.16 100",
+    "play 1000 agents": "play 1000 300 10 10",
     "arithmetic limit": "limit",
-    "arithmetic limit, two cores": "limit",
     "default run alone, two cores": "default_run 1",
     "default run beside another, two cores": "default_run 2",
 }
-for imputer in "gain", "random", "token", "mean", "interpolate", "residual":
-    CASES[f"imputer {imputer}"] = f"{MADDPG} 100000 {LOSSY} {SLOWED} --imputer {imputer}"
-for task in "coverage", "formation", "line":
-    CASES[f"informarl {task}"] = f"{NAVIGATION} 16000 --env-id {task}"
+for imputer in "gain", "interpolate", "residual":
+    CASES[f"imputer {imputer}"] = f"{MADDPG} 100000 {LOSSY} --imputer {imputer}"
 for algo in "gpg", "emp":
-    CASES[algo] = f"{ON_POLICY} --algo {algo}"
-for algo in "rmaddpg", "rmatd3", "rvdn", "rqmix", "dgn_atoc":
-    CASES[algo] = f"{OFF_POLICY} --algo {algo}"
+    CASES[algo] = f"baselines_onpolicy.py --eval-episodes 5 --total-timesteps 16000 --lookahead edges --algo {algo}"
+for algo, batch_size in ("rmaddpg", 16), ("rmatd3", 16), ("rvdn", 16), ("rqmix", 16), ("dgn_atoc", 8):
+    CASES[algo] = f"{OFF_POLICY} --lookahead edges --algo {algo} --batch-size {batch_size}"
 for algo in "rvdn", "rqmix":
-    CASES[f"{algo}, JaxMARL's ratio"] = f"{OFF_POLICY} --algo {algo} --batch-size 32 --update-every 208"
-for scenario in SCENARIOS:
+    CASES[f"{algo} as JaxMARL"] = f"{OFF_POLICY} --algo {algo} {AS_JAXMARL}"
+for scenario in "tag", "target", "coverage":
     for batch in BATCHES:
         CASES[f"simulator {scenario} {batch}"] = f"simulator {scenario} {batch}"
+for module in MPE2, "mpe2.simple_spread_v4":
+    CASES[f"bridge {module}"] = f"bridge {module}"
 for scenario in "tag", "target", "mpe2", "mpe2_losing_records":
     CASES[f"pettingzoo {scenario}"] = f"pettingzoo {scenario}"
 
 # The cases that a CUDA graph can hold. Matching agents to slots, and crowds, wait for the CPU.
-CAPTURABLE = "maddpg|imputer|informarl($|,| 10 | lossy| paper)"
+CAPTURABLE = "maddpg|imputer|informarl($| 10 | lossy| paper)"
 
 # (numerator, denominator). A ratio is printed if both were run; other libraries get these names through --peer.
 RATIOS = [
     ("maddpg", "agilerl speaker_listener"),
-    ("maddpg 10 seeds", "agilerl speaker_listener"),
-    ("maddpg on mpe2", "agilerl speaker_listener"),
+    ("maddpg on mpe2, with its checks", "agilerl speaker_listener"),
     ("maddpg", "benchmarl speaker_listener"),
-    ("maddpg tag", "agilerl tag"),
     ("maddpg tag", "benchmarl tag"),
-    ("informarl paper", "agilerl speaker_listener"),
-    ("informarl paper 7 agents", "agilerl speaker_listener"),
-    ("rvdn, JaxMARL's ratio", "agilerl speaker_listener"),
-    ("rqmix, JaxMARL's ratio", "agilerl speaker_listener"),
+    ("informarl paper", "official informarl"),
+    ("rvdn as JaxMARL", "jaxmarl vdn"),
+    ("rqmix as JaxMARL", "jaxmarl qmix"),
     ("maddpg", "arithmetic limit"),
     ("maddpg 10 seeds", "arithmetic limit"),
-    ("maddpg 100 seeds", "arithmetic limit"),
     ("informarl lossy", "informarl"),
-    ("informarl lossy, residual", "informarl"),
     ("play 1000 agents", "play 100 agents"),
     ("pettingzoo mpe2_losing_records", "pettingzoo mpe2"),
     ("default run beside another, two cores", "default run alone, two cores"),
 ]
 for case in CASES:
     if case.startswith("imputer"):
-        RATIOS.append((case, "maddpg tag" if case.endswith("tag") else "maddpg"))
+        RATIOS.append((case, "maddpg"))
     for option in " --fast-matmul", ", two cores":
         if case.endswith(option):
             RATIOS.append((case, case.removesuffix(option)))
@@ -188,6 +180,45 @@ def pettingzoo(name: str) -> float:
             env.step(actions)
 
     return rate(episode, envs.EPISODE_LENGTH)
+
+
+def parallel_env() -> object:
+    """For --env-id bench: mpe2 as other libraries meet it. Under one more wrapper, our bridge leaves its checks on."""
+    from pettingzoo.utils import BaseParallelWrapper
+
+    import zoo
+
+    return BaseParallelWrapper(zoo.find(MPE2)())
+
+
+def bridge(module: str) -> float:
+    """An outside environment through our bridge, with fixed actions. It also prints what the bridge adds to its time."""
+    import zoo
+
+    B = ia_marl.Args.num_envs
+    world = zoo.Bridge(module, {}, B)
+    actions = torch.zeros(len(world.names), max(world.action_sizes), B)
+    world.play(lambda _: actions)  # this makes the copies
+    seconds_inside = 0.0
+
+    def timed(method: Callable[..., object]) -> Callable[..., object]:
+        def call(*args: object, **named: object) -> object:
+            nonlocal seconds_inside
+            start = time.perf_counter()
+            result = method(*args, **named)
+            seconds_inside += time.perf_counter() - start
+            return result
+
+        return call
+
+    for env in world.pool.copies:
+        env.step = timed(env.step)
+        env.reset = timed(env.reset)
+    start = time.perf_counter()
+    steps_per_second = rate(lambda: world.play(lambda _: actions), B * envs.EPISODE_LENGTH)
+    added = (time.perf_counter() - start) / seconds_inside - 1
+    print(f"The bridge adds {added:.0%} to the time in step() and reset() of {module}.", file=sys.stderr)
+    return steps_per_second
 
 
 def play(agents: str, obstacles: str, arena: str, episodes: str) -> float:

@@ -218,7 +218,7 @@ class Attention(nn.Module):
         query = self.w3(x_i).view(M, H, C)
         key = (self.w4(x_j) + self.w5(e_ij)).view(K, M, H, C)
         scores = (query * key).sum(3) / math.sqrt(C)  # (K, M, H)
-        alpha = softmax_over_sensed(scores, sensed, axis=0)
+        alpha = softmax_over_sensed(scores, sensed)
 
         # x'_i = W1 x_i + sum_j alpha_ij W2 x_j
         w2 = self.w2.weight.view(C, H, C)  # (output, head, input)
@@ -227,10 +227,10 @@ class Attention(nn.Module):
         return self.w1(x_i) + gathered.mean(1)
 
 
-def softmax_over_sensed(scores: Tensor, sensed: Tensor, axis: int) -> Tensor:
+def softmax_over_sensed(scores: Annotated[Tensor, "K M _"], sensed: Tensor) -> Tensor:
     """Weights that sum to 1 over an agent's neighbours, and are all 0 if it has none."""
     # -1e9 and not -inf: an agent that senses nothing would get a softmax of NaN, and ruin the shared weights.
-    return scores.masked_fill(~sensed, -1e9).softmax(axis) * sensed
+    return scores.masked_fill(~sensed, -1e9).softmax(0) * sensed
 
 
 class FoldedAttention(Attention):
@@ -246,17 +246,17 @@ class FoldedAttention(Attention):
 
     def forward(self, x_i: Tensor, x_j: Tensor, e_ij: Tensor, sensed: Tensor) -> Tensor:
         C = x_i.shape[1]
-        queries = self.w3(x_i) / math.sqrt(C)  # (M, H * C)
-        heads = zip(
-            queries.split(C, 1), self.w2.weight.split(C, 1), self.w4.weight.split(C), self.w5.weight.split(C), strict=True
-        )
+        queries = (self.w3(x_i) / math.sqrt(C)).split(C, 1)  # one (M, C) for each head
+        w2 = self.w2.weight.split(C, 1)  # and each head's matrices
+        w4 = self.w4.weight.split(C)
+        w5 = self.w5.weight.split(C)
 
         total = self.w1(x_i)
-        for query, w2, w4, w5 in heads:  # one at a time, so that the products below stay in the processor's cache
-            scores = ((query @ w4) * x_j).sum(2, keepdim=True) + (query @ w5) * e_ij  # (K, M, 1)
-            alpha = softmax_over_sensed(scores, sensed, axis=0)
+        for h, query in enumerate(queries):  # one head at a time, so that the products stay in the processor's cache
+            scores = ((query @ w4[h]) * x_j).sum(2, keepdim=True) + (query @ w5[h]) * e_ij  # (K, M, 1)
+            alpha = softmax_over_sensed(scores, sensed)
             gathered = (alpha * x_j).sum(0)  # (M, C)
-            total = total.addmm(gathered, w2.T, alpha=1 / self.heads)  # + W2 gathered / H
+            total = total.addmm(gathered, w2[h].T, alpha=1 / self.heads)  # + W2 gathered / H
         return total
 
     def require_agreement(self) -> None:
@@ -760,6 +760,7 @@ class Learner(nn.Module):
         self.record("losses/entropy", entropy)
 
     def descend(self, loss: Tensor) -> None:
+        """One step of Adam for each network. Its weights lie in one row, so its gradient is laid out as one too."""
         loss.backward()
         for adam in self.optimisers.values():
             if all(weight.grad is None for weight in adam.params):  # no loss has used this network
@@ -930,6 +931,10 @@ def make_learners(args: Args, learner_class: type[Learner]) -> list[Learner]:
 def log(run: runlog.Run, learners: list[Learner], step: int, training_return: Tensor) -> None:
     """One row for each seed (docs/runs.md)."""
     args = learners[0].args
+    for learner in learners:
+        for name, adam in learner.optimisers.items():
+            stacked.require_in_row(name, adam)
+
     with run.timed("evaluating"):
         row = {"charts/episodic_return": training_return}
         for column, name in enumerate(learners[0].logged):
@@ -1032,7 +1037,7 @@ def restore(learners: list[Learner], state: dict[str, Any]) -> None:
         load_weights(learner, state["learners"][k], run_dir)
         if "optimisers" in state:
             load_weights(nn.ModuleDict(learner.optimisers), state["optimisers"][k], run_dir)
-        else:
+        else:  # formats 1 and 2
             runlog.migrate_adam(state["adam"][k], learner.optimisers.values())
 
 

@@ -210,7 +210,8 @@ class NavigationWorld:
         self.start: envs.Scene | None = None
         self.names = self.env.names
         self.num_actions = len(envs.MOVES)
-        self.episode_length = self.steps = args.num_steps or envs.EPISODE_LENGTH
+        self.steps = args.num_steps or envs.EPISODE_LENGTH
+        self.episode_length = self.steps
 
         entities = args.num_agents + args.num_obstacles
         if senses_goals(args):
@@ -435,7 +436,7 @@ class Frame:
         self.mirrored = to_goal < 0  # (N, 1, 2, B): for each axis, whether to flip it
         self.swapped = dx < dy  # (N, 1, 1, B): whether x and y then change places
 
-        # That is a matrix of 0, 1 and -1. These are its diagonal, and its other two entries.
+        # That is a 2 x 2 matrix of 0, 1 and -1: `straight` is its diagonal, and `across` its other two entries.
         sign = torch.where(self.mirrored, -1.0, 1.0)
         self.straight = sign * ~self.swapped
         self.across = (sign - self.straight).flip(2)

@@ -382,6 +382,19 @@ def test_our_gru_has_the_outputs_and_gradients_of_torch_s(steps, with_memory, fl
     assert_close(answers(stacked.GRU.forward), answers(nn.GRU.forward))
 
 
+def test_a_hot_loop_has_no_default_device_and_gives_it_back():
+    torch.set_default_device("meta")  # it stands in for a GPU
+    with pytest.raises(KeyError), envs.without_default_device():
+        assert not torch.overrides.has_torch_function((torch.zeros(1),))  # no hook is left
+        raise KeyError
+    assert torch.zeros(1).is_meta
+
+    torch.set_default_device(None)
+    with torch.device("meta"), envs.without_default_device():
+        pass
+    assert torch.zeros(1).is_cpu  # a caller's own `with` does not become the default
+
+
 def test_padding_does_not_shrink_a_small_agent_s_initial_weights():
     weights = stacked.MLP(2, [100, 500, 1], envs.padding_mask([4, 100])).constants[0]
     assert weights.abs().amax((1, 2)).tolist() == pytest.approx([4**-0.5, 100**-0.5], rel=0.01)

@@ -14,6 +14,7 @@ from runlog import UserError
 SIGNATURE = "Written by plot.py."  # a page that begins otherwise is someone's own, and is never replaced
 # The scores of a navigation run, each with its format.
 NAVIGATION = {"return": ".1f", "completion_time": ".3f", "collisions_per_agent": ".2f", "success_rate": ".1%"}
+CROWD = "target15_informarl_crowd"
 EARLIER_SETTINGS = (
     "both learning rates 0.003 (but 0.01, with noise 0.3, for DDPG on speaker-listener), a discount of 0.95, batches of 1024,"
     " the paper's slowed schedule unless marked as every 100 steps, observations as they come, weights as `nn.Linear` draws"
@@ -178,7 +179,34 @@ def coordination_table(results: Results) -> str:
     return table(["Tested on", "Reward / completion time / collisions / success", "Settled at the last step"], rows)
 
 
+def crowd_table(results: Results) -> str:
+    worlds = {
+        "3": "3 agents",
+        "7": "7 agents",
+        "15": "15 agents",
+        "_cluttered": "15 agents, 6 obstacles",
+        "_swarm": "1,000 agents, 300 obstacles, `--arena-size 10`",
+    }
+    styles = {"return": ".1f", "collisions_per_agent": ".3f", "success_rate": ".1%", "safe_arrival_rate": ".1%"}
+    rows = []
+    for test, words in worlds.items():
+        cells = [cell(results, CROWD, f"tested{test}/{metric}", style) for metric, style in styles.items()]
+        if any(cells):
+            rows.append([words, *cells])
+    return table(["Tested with", "Reward", "Collisions", "Success", "Safe arrivals"], rows)
+
+
 # The page
+
+
+def lookahead_note(results: Results) -> str:
+    """One line that says which of our runs on Target lack the lookahead of today's `tuned` features."""
+    runs = [run for run in results if run.startswith("target") and run not in (CROWD, "target3_informarl_paper")]
+    without = sorted(run for run in runs if (results[run].settings or {}).get("lookahead", "none") == "none")
+    if not without:
+        return ""
+    which = "These runs on Target" if len(without) == len(runs) else ", ".join(f"`{run}`" for run in without)
+    return f"**{which} had `--lookahead none`.** `bash run_all.sh` now uses the default, which collides less."
 
 
 def rule_note(results: Results) -> str:
@@ -215,6 +243,7 @@ def page(results: Results, drawn: list[str], smoke: bool) -> str:
     warning = "**This is a smoke run. It is too short to show anything.**" if smoke else ""
     swept = [run for run in results if claims.SWEPT.fullmatch(run)]
     transferred = [f"{world}_informarl" for world in ("target3", "target7", "target10", "coverage3", "formation3", "line3")]
+    rmappo_seeds = {size: seeds(results, *(f"{task}{size}_rmappo" for task in experiments.TASKS)) for size in (3, 7)}
     baselines = claims.BASELINES | {"InforMARL, `paper`": "informarl_paper"}
     text = f"""<!-- {SIGNATURE} Edit reproduce/report.py, not this page. -->
 # Results
@@ -272,9 +301,20 @@ end of the runs that update every 100 steps.
 
 {retired_table(results)}
 
+### Crowds
+
+One policy, trained by `informarl.py --recipe crowd`, meets each of these worlds on Target, over {seeds(results, CROWD)} seeds.
+An episode is a *success* if every agent arrives. An agent's arrival is *safe* if it never touches anything. For scale, a
+planner that searches four steps ahead and knows its neighbours' plans has a reward of 79.3, 79.0 and 76.2 with 3, 7 and
+15 agents, and 0.06, 0.11 and 0.18 collisions. It is not part of this project.
+
+{crowd_table(results)}
+
 ### Navigation under loss
 
 `masked` has no imputer: each agent learns from those of its own steps that arrived.
+
+{lookahead_note(results)}
 
 {navigation_loss_table(results)}
 
@@ -285,6 +325,8 @@ end of the runs that update every 100 steps.
 Every method has the features and reward terms of the `tuned` recipe, except in the row marked `paper`. RVDN and RQMIX
 train on the sum of the agents' rewards. *Sample complexity* compares the mean return over the whole learning curve,
 which is higher for a method that learns sooner.
+
+{lookahead_note(results)}
 
 {verdict_table(list(claims.informarl_claims(results)))}
 
@@ -316,6 +358,8 @@ reward / completion time / collisions / success, each a mean over {seeds(results
 ### The other tasks
 
 {rule_note(results)}
+
+RMAPPO has {rmappo_seeds[3]} seeds with 3 agents, and {rmappo_seeds[7]} with 7.
 
 {task_table(results)}
 

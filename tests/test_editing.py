@@ -76,7 +76,7 @@ def test_an_informarl_folder_of_format_1_scores_as_it_did_and_resumes(name, long
 def test_every_flag_that_format_1_lacks_is_migrated(name, schema):
     """A new flag fails here until runlog.migrate gives it a value, or it is listed as one whose default changes nothing."""
     flags = {field.name for field in dataclasses.fields(schema)}
-    harmless = {"loss_trace", "loss_pattern", "env_kwargs", "max_places", "progress_weight"}
+    harmless = {"loss_trace", "loss_pattern", "env_kwargs", "max_places", "progress_weight", "num_steps"}
     loaded = runlog.load_checkpoint(FORMAT1 / name)["args"]
     idle = set() if loaded["imputer"] == "gain" else {"gain_hiding"}
     assert flags - loaded.keys() <= harmless | idle

@@ -23,7 +23,7 @@ import play
 import runlog
 import sensing
 import stacked
-from informarl import Args, PaperArgs
+from informarl import Args, CrowdArgs, PaperArgs
 
 ROOT = Path(__file__).parents[1]
 RECIPES = pytest.mark.parametrize("recipe", [Args, PaperArgs], ids=["tuned", "paper"])
@@ -140,7 +140,9 @@ def test_messages_travel_one_agent_further_with_each_layer_and_never_through_thi
     assert torch.equal(*(first_agent([[0, 0], [0, y]], []) for y in (1.05, 1.08)))  # across its own goal
 
 
-@pytest.mark.parametrize("recipe", [Args, PaperArgs, partial(Args, assignment="rule")], ids=["tuned", "paper", "rule"])
+@pytest.mark.parametrize(
+    "recipe", [Args, PaperArgs, CrowdArgs, partial(Args, assignment="rule")], ids=["tuned", "paper", "crowd", "rule"]
+)
 @pytest.mark.parametrize("task", envs.TASKS)
 def test_what_an_agent_cannot_sense_does_not_reach_it(recipe, task):
     """The reward's assignment does change here, so an observation that held it would fail."""
@@ -241,6 +243,58 @@ def test_outputs_and_gradients_stay_finite(recipe, agents):
     out = logits(actor, scene(agents, [[0, 0] if len(agents) == 1 else [3, 3]] * len(agents)))
     out.square().sum().backward()
     assert out.isfinite().all() and all(p.grad.isfinite().all() for p in actor.parameters())
+
+
+def test_risks_foretell_which_moves_the_simulator_counts_as_collisions():
+    """Agent 1 coasts, or heads for its far goal, while agent 0 tries each move from the same start."""
+    B, args = 400, Args(num_agents=2, num_obstacles=0)
+    env = envs.Navigation(B, num_agents=2, num_obstacles=0)
+    bearing = math.tau * torch.rand(B)
+    pos = torch.stack([torch.zeros(2, B), 0.16 * torch.stack([bearing.cos(), bearing.sin()])])
+    goals = torch.stack([5 * torch.randn(2, B), torch.tensor([[0.0], [-9.0]]).expand(2, B)])
+    start = envs.Scene(pos, torch.rand(2, 2, B) - 0.5, goals, torch.zeros(0, 2, B))
+    view, moves = sensing.sense(start, args)
+    risk = view.nodes[0, :, 0, 20:35].view(B, 3, 5) / sensing.CERTAIN
+    for look, their_move, steps in (0, 0, 1), (1, 4, 1), (2, 4, 2):
+        for action in range(5):
+            env.place(pos, goals, start.obstacles)
+            env.scene = start
+            env.step(torch.stack([moves[:, 0, action], torch.full((B,), their_move)]))
+            undisturbed = envs.length(env.scene.pos[0] - env.scene.pos[1]) > 0.11 if steps == 2 else True
+            if steps == 2:
+                env.step(torch.zeros(2, B, dtype=torch.long))
+            clear = ((risk[:, look, action] - 0.5).abs() > 0.02) & undisturbed
+            assert torch.equal((risk[:, look, action] > 0.5)[clear], (env.touches[0] > 0)[clear])
+            assert 0 < env.touches[0][clear].sum() < clear.sum()
+
+
+def test_the_pooled_lookahead_is_the_worst_risk_among_the_sensed_neighbours_alone():
+    args = CrowdArgs(radius=0.2)
+    view, _ = sensing.sense(moving(args, 50), args)
+    assert torch.equal(view.own[..., -15:], view.nodes[..., 20:35].amax(0))  # an unsensed slot holds zeros
+    assert view.own[..., -15:].max() > 3 and not view.sensed.all()
+    alone, _ = sensing.sense(moving(args, 5), CrowdArgs(information="local"))
+    assert not alone.own[..., -15:].any()
+
+
+def test_short_training_episodes_count_their_own_steps_and_are_scored_whole(tmp_path):
+    summary = train(tmp_path, CrowdArgs, num_steps=3, total_timesteps=24, eval_every=12)
+    assert [row["global_step"] for row in runlog.load_checkpoint(tmp_path)["rows"]] == [12, 24]
+    args, (actor,) = play.load_actors(runlog.load_checkpoint(tmp_path), tmp_path)
+    with runlog.seeded(informarl.stream(args, 0, "score")):
+        world = drawn(dataclasses.replace(args, num_steps=25), 5)
+    assert summary["eval"]["return"][0] == informarl.play_greedily(actor, world)["return"].nanmean()
+
+
+def test_a_weight_that_leaves_its_optimisers_row_is_refused(tmp_path, short_episodes, monkeypatch):
+    class Replacing(informarl.Learner):
+        def descend(self, loss):
+            super().descend(loss)
+            self.critic.head.weight.data = self.critic.head.weight.data.clamp(-1, 1)
+
+    monkeypatch.setattr(informarl, "Learner", Replacing)
+    with pytest.raises(runlog.UserError, match="`critic` was given new memory"):
+        train(tmp_path)
 
 
 def test_the_local_control_ignores_everyone_and_the_global_one_sees_all():
@@ -594,6 +648,7 @@ def test_play_scores_crosses_draws_and_loads_ia_marl(tmp_path, monkeypatch):
         ({"env_id": "line", "cuda_graphs": True}, "--cuda-graphs"),
         ({"num_minibatches": 9}, "--num-envs"),
         ({"radius": math.nan}, "--radius"),
+        ({"num_steps": 26}, "--num-steps"),
         ({"num_envs": 10**8, "total_timesteps": 10**10}, "GB"),
         ({"learning_rate": 1e18, "total_timesteps": 1000}, "no longer finite"),
         ({"p_missing": 0.9, "update_rule": "drop", "num_agents": 7}, "single"),

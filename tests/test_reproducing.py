@@ -397,6 +397,13 @@ def test_the_page_says_which_runs_were_made_before_recipes(mine, tmp_path):
     assert "have a recipe: `pairs1_ddpg`." in report.settings_note({"pairs1_maddpg": old, "pairs1_ddpg": new})
 
 
+def test_the_page_says_which_runs_on_target_had_no_lookahead():
+    old, new = (curves.Result("target3", {}, {}, settings) for settings in ({"p_missing": 0}, {"lookahead": "edges"}))
+    assert report.lookahead_note({"target3_rvdn": new, "target3_informarl_paper": old, "line3_rmappo": old}) == ""
+    assert report.lookahead_note({"target3_rvdn": old}).startswith("**These runs on Target had")
+    assert report.lookahead_note({"target3_rvdn": old, "target3_emp": new}).startswith("**`target3_rvdn` had")
+
+
 def test_a_full_disk_leaves_the_table_that_was_also_the_input(mine, tmp_path, monkeypatch):
     def full_disk(file):
         raise OSError(errno.ENOSPC, "No space left on device")
