@@ -430,9 +430,11 @@ class Learner(informarl.Learner):
     def followers(self) -> list[tuple[Tensor, Tensor]]:
         """The weights of each target network and of the network that it follows, each as one row."""
         pairs = []
-        for name, target in ("actor", self.target_net), ("critic", self.target_critic):
-            if name in self.optimisers:  # VDN's sum has no weights, and DGN has no critic
-                pairs.append((stacked.flatten(target.parameters()).flat, self.optimisers[name].flat))
+        for name, net, target in ("actor", self.actor.net, self.target_net), ("critic", self.critic, self.target_critic):
+            twins = zip(net.parameters(), target.parameters(), strict=True)
+            following = [slow for weight, slow in twins if weight.requires_grad]
+            if following:  # VDN's sum has no weights, and DGN has no critic
+                pairs.append((stacked.flatten(following).flat, self.optimisers[name].flat))
         return pairs
 
     def learn(self, received: Received) -> None:

@@ -767,8 +767,10 @@ class Learner(nn.Module):
                 continue
             parts = []
             for weight in adam.params:
-                part = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                parts.append(part.flatten())
+                if weight.grad is None:  # this loss did not use it, so its momentum must not move it either
+                    weight.grad = torch.zeros_like(weight)
+                    adam.mean.narrow(1, int(weight.storage_offset()), weight.numel()).zero_()
+                parts.append(weight.grad.flatten())
                 weight.grad = None
             adam.descend(torch.cat(parts)[None])
 
@@ -922,8 +924,13 @@ def make_learners(args: Args, learner_class: type[Learner]) -> list[Learner]:
         learner = learner_class(args)
         stacked.require_registered(learner)
         for name in stacked.networks(learner):
-            if not name.startswith("imputer"):  # its weights are no nn.Parameter, so torch's Adam would pass them over
+            if not name.startswith("imputer"):  # its weights are no nn.Parameter, so no optimiser would be made for them
                 raise runlog.UserError(f"`{name}` is a stacked.MLP, which this script cannot train. Use torch.nn's layers.")
+        for name, value in vars(learner).items():
+            if isinstance(value, torch.optim.Optimizer) and learner_class.descend is Learner.descend:
+                raise runlog.UserError(
+                    f"`{name}` would never take a step. To use your own optimiser, replace Learner.descend."
+                )
         learners.append(learner)
     return learners
 
@@ -1027,7 +1034,7 @@ def check(args: Args) -> None:
 def state_of(learners: list[Learner]) -> dict[str, Any]:
     return {
         "learners": [learner.state_dict() for learner in learners],
-        "optimisers": [nn.ModuleDict(learner.optimisers).state_dict() for learner in learners],
+        "optimisers": [nn.ModuleList(learner.optimisers.values()).state_dict() for learner in learners],
     }
 
 
@@ -1036,7 +1043,7 @@ def restore(learners: list[Learner], state: dict[str, Any]) -> None:
         run_dir = str(learner.args.run_dir)
         load_weights(learner, state["learners"][k], run_dir)
         if "optimisers" in state:
-            load_weights(nn.ModuleDict(learner.optimisers), state["optimisers"][k], run_dir)
+            load_weights(nn.ModuleList(learner.optimisers.values()), state["optimisers"][k], run_dir)
         else:  # formats 1 and 2
             runlog.migrate_adam(state["adam"][k], learner.optimisers.values())
 

@@ -140,7 +140,7 @@ class WorldArgs:
     arena_size: float = 1.0
     """agents start within this distance of the centre along each axis"""
     num_steps: int | None = None
-    """cut training episodes to this many steps, since the later ones are spent at the goal; scores use all 25"""
+    """a shorter time limit for training episodes, whose later steps are spent at the goal; evaluation keeps all 25"""
     radius: float = 1.0
     """how far an agent senses"""
     information: Literal["graph", "global", "local", "neighbourhood"] = "graph"
@@ -181,8 +181,8 @@ def idle_flags(args: WorldArgs) -> dict[str, str]:
         idle["centring"] = "it is for --env-id formation"
     if args.env_id == "target" or args.features == "paper":
         idle["assignment"] = "it is for the tuned features, where goals have no owner"
-    if not looks_ahead(args):
-        idle["lookahead"] = "it is for the tuned features in Target"
+    if args.env_id != "target" or args.features == "paper" or args.information == "local":
+        idle["lookahead"] = "it is for the tuned features of neighbours in Target"
     if not chooses_place(args):
         idle |= dict.fromkeys(["max_places", "progress_weight"], "the network chooses no place")
     elif args.information in ("global", "local"):
@@ -344,11 +344,6 @@ def senses_goals(args: WorldArgs) -> bool:
     return args.features == "paper" and args.information != "neighbourhood"
 
 
-def looks_ahead(args: WorldArgs) -> bool:
-    """Whether --lookahead applies. It needs to know where neighbours want to go."""
-    return args.env_id == "target" and args.features == "tuned"
-
-
 def chooses_place(args: WorldArgs) -> bool:
     """Whether places are nodes of the graph, for the network to choose among. The paper's features have goals anyway."""
     return args.env_id != "target" and args.features == "tuned" and args.assignment == "learnt"
@@ -436,7 +431,8 @@ class Frame:
         self.mirrored = to_goal < 0  # (N, 1, 2, B): for each axis, whether to flip it
         self.swapped = dx < dy  # (N, 1, 1, B): whether x and y then change places
 
-        # That is a 2 x 2 matrix of 0, 1 and -1: `straight` is its diagonal, and `across` its other two entries.
+        # A vector (x, y) becomes (sign_x x, sign_y y) or, if swapped, (sign_y y, sign_x x). Both cases are
+        # straight * (x, y) + across * (y, x), where one of those two is zero.
         sign = torch.where(self.mirrored, -1.0, 1.0)
         self.straight = sign * ~self.swapped
         self.across = (sign - self.straight).flip(2)
@@ -454,6 +450,7 @@ class Frame:
 # Pairs of (time, scale) for near_field. A time is the distance coasted per unit of speed: 0.075 in one step, 0.13 in
 # two, and 0.3 before coming to rest.
 LOOKS_AT_GOAL = ((0, 0.05), (0.075, 0.05), (0.13, 0.15), (0.3, 0.4))
+LOOKS_AT_THEIR_GOAL = ((0.075, 0.05), (0.13, 0.15))
 LOOKS_AT_NEIGHBOUR = ((0, 0.15), (0.075, 0.1), (0.15, 0.15), (0.25, 0.3))
 
 
@@ -484,6 +481,7 @@ LOOKS_AT_MOVES = (
     (0.075, 0.05, 0.05, 0.005),  # after one step, if it heads for its goal
     (0.131, 0.0875, 0.0875, 0.015),  # the same, and then both coast for another step
 )
+ALL_BUT_THERE = 0.04  # a neighbour this near to its goal along an axis is not expected to move along it
 CERTAIN = 4  # a risk is nearly always 0, so its weights learn slowly unless it is larger than the other inputs
 
 
@@ -494,7 +492,7 @@ def risks(offset: Tensor, closing: Tensor, still_to_go: Annotated[Tensor, "N K 2
     """
     # A guess at the neighbour's move: along the axis on which it has further to go, unless it is all but there.
     size = still_to_go.abs()
-    is_chosen = (size >= size.flip(2)) & (size > 0.04)
+    is_chosen = (size >= size.flip(2)) & (size > ALL_BUT_THERE)
     their_move = still_to_go.sign() * is_chosen
 
     time, our_shift, their_shift, blur = envs.constant(LOOKS_AT_MOVES, offset.device)[..., None].split(1, 1)  # (L, 1, 1) each
@@ -535,7 +533,7 @@ def tuned_features(
     # 4. What comes next: how each neighbour nears its own goal, and which of the agent's moves would hit it.
     if lookahead != "none":
         risk = risks(offset, closing, still_to_go=pointers - COASTING * their_velocity)
-        nodes += [risk, near_field(pointers, -their_velocity, LOOKS_AT_GOAL[1:3])]
+        nodes += [risk, near_field(pointers, -their_velocity, LOOKS_AT_THEIR_GOAL)]
     if lookahead == "pooled":  # attention shares a weight of 1 among the neighbours, so in a crowd it dilutes each threat
         sensed_risk = risk * edges.sensed[:, :, None]
         worst = F.pad(sensed_risk, (0, 0, 0, 0, 0, 1)).amax(1)  # a row of zeros, so that an agent alone has a worst too

@@ -195,14 +195,16 @@ class Recurrence(torch.autograd.Function):
         r, z = gates.split(C, 2)
         i_gates, i_n = i.split(2 * C, 2)
 
+        # unbind() makes each step's window on a tensor in one call, where x[t] would be a call for each step.
+        m_at, gates_at, r_at, z_at, m_n_at = (x.unbind() for x in (m, gates, r, z, m_n))
+        i_gates_at, i_n_at, n_at, state_at = (x.unbind() for x in (i_gates, i_n, n, states))
         h = start[0]
         transposed = weight.T
-        steps = zip(m, gates, r, z, m_n, i_gates, i_n, n, states, strict=True)
-        for m_t, gates_t, r_t, z_t, m_n_t, i_gates_t, i_n_t, n_t, h_next in steps:
-            torch.addmm(bias, h, transposed, out=m_t)
-            gates_t.add_(i_gates_t).sigmoid_()
-            torch.addcmul(i_n_t, r_t, m_n_t, out=n_t).tanh_()
-            h = torch.lerp(n_t, h, z_t, out=h_next)
+        for t in range(T):
+            torch.addmm(bias, h, transposed, out=m_at[t])  # m = W h + b
+            gates_at[t].add_(i_gates_at[t]).sigmoid_()  # r and z
+            torch.addcmul(i_n_at[t], r_at[t], m_n_at[t], out=n_at[t]).tanh_()  # n
+            h = torch.lerp(n_at[t], h, z_at[t], out=state_at[t])  # h'
         ctx.save_for_backward(m, n, start, states, weight)
         return states
 
@@ -217,26 +219,30 @@ class Recurrence(torch.autograd.Function):
 
         # 1. The slope of h' in each term, for all steps at once. The slope of tanh is 1 - n^2, and of a sigmoid s (1 - s).
         slopes = n.new_empty(T, B, 3, C)
-        in_m_r, in_m_z, in_m_n = slopes.unbind(2)
+        slope_m_r, slope_m_z, slope_m_n = slopes.unbind(2)
         replaced = 1 - z
-        in_i_n = replaced.addcmul(replaced * n, n, value=-1)  # (1 - z) (1 - n^2)
-        torch.mul(in_i_n, r, out=in_m_n)
-        torch.mul(in_m_n.addcmul(in_m_n, r, value=-1), m_n, out=in_m_r)  # that, times (1 - r) m_n
-        torch.mul(replaced.mul_(z), h - n, out=in_m_z)
+        slope_i_n = replaced.addcmul(replaced * n, n, value=-1)  # (1 - z) (1 - n^2)
+        torch.mul(slope_i_n, r, out=slope_m_n)
+        torch.mul(slope_m_n.addcmul(slope_m_n, r, value=-1), m_n, out=slope_m_r)  # slope_m_n (1 - r) m_n
+        torch.mul(replaced.mul_(z), h - n, out=slope_m_z)  # z (1 - z) (h - n)
 
         # 2. Back through time. A memory reaches the next one through z, and through its three terms m.
         d_h = torch.cat([torch.zeros_like(start), from_outputs])  # (T + 1, B, C), the start first
-        d_m = slopes.flatten(2)  # each step's slopes turn into its gradient, in place
-        steps = zip(d_h[:-1], d_h[1:], d_h[1:, :, None], z, slopes, d_m, strict=True)
-        for d_before, d_after, for_each_term, z_t, slopes_t, d_m_t in reversed(list(steps)):
-            slopes_t.mul_(for_each_term)
-            d_before.addcmul_(d_after, z_t).addmm_(d_m_t, weight)
+        d_m = slopes.flatten(2)  # (T, B, 3 C): the same memory, since each step's slopes turn into d_m in place
+        d_h_at, for_each_term, z_at, slopes_at, d_m_at = (x.unbind() for x in (d_h, d_h.unsqueeze(2), z, slopes, d_m))
+        for t in reversed(range(T)):
+            slopes_at[t].mul_(for_each_term[t + 1])  # d_m = slope d_h'
+            d_h_at[t].addcmul_(d_h_at[t + 1], z_at[t])  # d_h += z d_h'
+            d_h_at[t].addmm_(d_m_at[t], weight)  # d_h += d_m W
 
-        # 3. The weights' gradient, and the input's. A gate adds i to m, so those two have the same gradient.
+        # 3. The weights' gradient.
         d_weight = d_m.flatten(0, 1).T @ h.flatten(0, 1)
         d_bias = d_m.sum((0, 1))
-        torch.mul(in_i_n, d_h[1:], out=in_m_n)  # d_i_n takes the place of d_m_n
-        return d_m, d_h[:1], d_weight, d_bias
+
+        # 4. The input's. A gate adds i to m, so only the last third of d_i differs from d_m.
+        d_i = d_m
+        torch.mul(slope_i_n, d_h[1:], out=d_i[..., 2 * C :])
+        return d_i, d_h[:1], d_weight, d_bias
 
 
 class Moments(nn.Module):

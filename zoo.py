@@ -350,8 +350,9 @@ class Bridge:
 
     def step(self, env: Any, actions: dict[Any, Any], finished: set[Any], row: Row, next_row: Row, b: int) -> list[Any]:
         """Step one copy, and write what happened into place `b` of the two rows. Returns who acts next."""
+        agents = list(actions)  # now, since the environment may edit that dictionary
         observations, paid, ended, timed_out, infos = self.unpack(env.step(actions), "step", STEP_PARTS)
-        if not paid.keys() <= self.index.keys() and not paid.keys() >= actions.keys():
+        if not paid.keys() <= self.index.keys() and not paid.keys() >= set(agents):
             raise UserError(f"{self.env_id} pays {list(paid)}, but its agents are {self.names}. Pay each under its name.")
         rewards = row.rewards
         for agent, i in self.index.items():
@@ -360,7 +361,7 @@ class Bridge:
         acted = row.acted
         next_obs = next_row.obs[b]
         staying = env.agents
-        for agent in actions:
+        for agent in agents:
             i = self.index[agent]
             acted[b, i] = True
             if ended.get(agent) or timed_out.get(agent) or agent not in staying:

@@ -159,6 +159,8 @@ def against(yours: Method, ours: Method) -> list[str]:
         unlike.append("recipe (earlier defaults)")
     if (curves.LEARNT in yours.run.final) != (curves.LEARNT in ours.run.final):
         unlike.append("assignment")
+    if curves.has_lookahead(yours.run) != curves.has_lookahead(ours.run):
+        unlike.append("lookahead")
     probability = probability_of_improvement(yours.scores, ours.scores)
     return [f"{probability:.2f}", verdict(yours.scores, ours.scores), "; ".join(unlike)]
 

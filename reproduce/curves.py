@@ -99,6 +99,13 @@ def settings_in_name(run: str) -> dict[str, Any]:
     return {"p_missing": float(p[1]) if p else 0.0, "burst_length": float(burst[1]) if burst else None}
 
 
+def has_lookahead(result: Result) -> bool:
+    """Whether a run's inputs had the risk of each move. Settings that do not name the flag come from before it."""
+    settings = result.settings or {}
+    applies = settings.get("env_id") == "target" and settings.get("features") == "tuned"
+    return applies and settings.get("lookahead", "none") != "none"
+
+
 def world_in_name(run: str) -> str:
     """The world of one of our runs."""
     world = run.split("_")[0]

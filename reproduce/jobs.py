@@ -144,7 +144,10 @@ def not_in_table(jobs: list[Job], table: Path) -> list[Job]:
         flags = dict(results[run].settings or {})
         flags.pop("code", None)
         # A run from a table of format 1 names no script, and too few of its settings to tell.
-        return flags.pop("script", None) == job.script and not runlog.differences(flags, job.settings(), extending=False)
+        if flags.pop("script", None) != job.script:
+            return False
+        flags = runlog.migrate(flags, job.script, 2, table)  # a later table lacks no flag, so this leaves it as it is
+        return not runlog.differences(flags, job.settings(), extending=False)
 
     by_name = {job.name: job for job in jobs}
     missing = [job for job in jobs if not is_held(job)]
@@ -184,7 +187,7 @@ def gigabytes(job: Job) -> int:
         rows = ia_marl.replay_capacity(args, world, int(args.total_timesteps or 0), ia_marl.pretraining_length(args))
         replay = args.num_seeds * rows * bytes_per_row / 1e9
     elif job.script == "baselines_offpolicy" and not isinstance(args, play.Args):
-        replay = 0.01 * args.num_seeds * args.num_agents**2  # every agent stores what it reads of every other
+        replay = 0.018 * args.num_seeds * args.num_agents**2  # every agent stores what it reads of every other
     return math.ceil(1.5 + 1.1 * replay)
 
 
@@ -246,7 +249,7 @@ def run_here(stages: list[list[Job]], jobs: list[Job], root: Path, at_once: int)
     context = multiprocessing.get_context("forkserver")
     slow_imports = ["runlog"]
     if any(job.script != "ia_marl" for job in jobs):
-        slow_imports += ["torch._dynamo", "scipy.optimize"]  # for navigation's torch.optim, and its matching
+        slow_imports += ["scipy.optimize"]  # for navigation's matching
     context.set_forkserver_preload(slow_imports)
     stopping = threading.Event()
 

@@ -202,7 +202,7 @@ def crowd_table(results: Results) -> str:
 def lookahead_note(results: Results) -> str:
     """One line that says which of our runs on Target lack the lookahead of today's `tuned` features."""
     runs = [run for run in results if run.startswith("target") and run not in (CROWD, "target3_informarl_paper")]
-    without = sorted(run for run in runs if (results[run].settings or {}).get("lookahead", "none") == "none")
+    without = sorted(run for run in runs if not curves.has_lookahead(results[run]))
     if not without:
         return ""
     which = "These runs on Target" if len(without) == len(runs) else ", ".join(f"`{run}`" for run in without)

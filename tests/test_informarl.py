@@ -742,6 +742,25 @@ def test_descending_is_torch_s_adam_and_a_stored_state_of_that_one_carries_on():
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
+def test_a_weight_that_a_loss_does_not_use_stays_where_it_is():
+    learner = informarl.Learner(Args())
+    head = learner.actor.head
+    learner.descend(head.weight.sum() + head.bias.sum())
+    weight, bias = head.weight.clone(), head.bias.clone()
+    learner.descend(head.weight.sum())
+    assert torch.equal(head.bias, bias) and (head.weight < weight).all()
+
+
+def test_an_optimiser_that_nothing_would_step_is_refused():
+    class WithAdamW(informarl.Learner):
+        def __init__(self, args):
+            super().__init__(args)
+            self.adam = torch.optim.AdamW(self.parameters())
+
+    with pytest.raises(runlog.UserError, match="Learner.descend"):
+        informarl.make_learners(Args(), WithAdamW)
+
+
 def test_an_added_network_is_trained_clipped_saved_and_resumed(tmp_path, short_episodes, monkeypatch):
     class WithExtra(informarl.Learner):
         def __init__(self, args):
@@ -760,7 +779,7 @@ def test_an_added_network_is_trained_clipped_saved_and_resumed(tmp_path, short_e
     state = runlog.load_checkpoint(tmp_path)["state"]
     for name in "extra.weight", "actor.extra.weight":  # four steps of Adam down a constant slope
         assert state["learners"][0][name].item() == pytest.approx(-4 * 3e-3, rel=1e-3)
-    assert max(state["optimisers"][0][f"{owner}.mean"].abs().max() for owner in ("actor", "critic", "extra")) < 10
+    assert max(state["optimisers"][0][f"{network}.mean"].abs().max() for network in range(3)) < 10
 
 
 @pytest.mark.parametrize("extra", [lambda: [torch.nn.Linear(1, 1)], lambda: stacked.MLP(1, [1, 1])], ids=["list", "stacked"])

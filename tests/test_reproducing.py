@@ -397,11 +397,26 @@ def test_the_page_says_which_runs_were_made_before_recipes(mine, tmp_path):
     assert "have a recipe: `pairs1_ddpg`." in report.settings_note({"pairs1_maddpg": old, "pairs1_ddpg": new})
 
 
-def test_the_page_says_which_runs_on_target_had_no_lookahead():
-    old, new = (curves.Result("target3", {}, {}, settings) for settings in ({"p_missing": 0}, {"lookahead": "edges"}))
+def test_the_pages_say_which_runs_on_target_had_no_lookahead():
+    today = {"env_id": "target", "features": "tuned", "lookahead": "edges"}
+    scores, steps = {"return": np.array([70.0, 71.0])}, {"global_step": np.array([[100.0]])}
+    old, new = (curves.Result("target3", scores, steps, settings) for settings in ({"p_missing": 0}, today))
+    yours, ours = (compare.Method("a", run.final["return"], run) for run in (new, old))
+    assert compare.against(yours, ours)[-1] == "lookahead" and compare.against(yours, yours)[-1] == ""
     assert report.lookahead_note({"target3_rvdn": new, "target3_informarl_paper": old, "line3_rmappo": old}) == ""
     assert report.lookahead_note({"target3_rvdn": old}).startswith("**These runs on Target had")
     assert report.lookahead_note({"target3_rvdn": old, "target3_emp": new}).startswith("**`target3_rvdn` had")
+
+
+def test_skip_does_not_take_a_run_from_before_the_lookahead_for_todays(tmp_path):
+    (job,) = experiments.Navigation("target3", "informarl").jobs(experiments.PROTOCOLS["few-seeds"])
+    today = dataclasses.asdict(job.settings()) | {"script": "informarl"}
+    earlier = {name: value for name, value in today.items() if name != "lookahead"}
+    final = {"return": np.zeros(1), "eval_episodes": np.ones(1)}
+    steps = {"return": np.zeros((1, 1)), "global_step": np.ones((1, 1))}
+    for settings, left in (today, []), (earlier, [job]):
+        (tmp_path / "curves.csv").write_text(curves.as_table({job.name: curves.Result("target3", final, steps, settings)}))
+        assert jobs.not_in_table([job], tmp_path / "curves.csv") == left
 
 
 def test_a_full_disk_leaves_the_table_that_was_also_the_input(mine, tmp_path, monkeypatch):

@@ -119,6 +119,13 @@ def small(tmp_path, **flags):
     return ia_marl.Args(**defaults | flags)
 
 
+def test_an_environment_may_empty_the_actions_that_it_is_given(altered, monkeypatch):
+    expected = altered().play(steady)
+    usual = Awkward.step
+    monkeypatch.setattr(Awkward, "step", lambda env, actions: (usual(env, actions), actions.clear())[0])
+    torch.testing.assert_close(altered().play(steady), expected)
+
+
 @pytest.mark.parametrize("copies", [64, 4])
 def test_episodes_match_the_rules_of_the_environment(copies, monkeypatch):
     monkeypatch.setattr(zoo, "COPIES", copies)
