@@ -153,15 +153,16 @@ class CrowdArgs(Args):
 
     recipe: Recipe = "crowd"
     num_agents: int = 15
-    num_steps: int | None = 14
+    num_steps: int | None = 16
     lookahead: Literal["none", "edges", "pooled"] = "pooled"
-    collision_weight: float = 50.0
+    collision_weight: float = 80.0
     max_neighbours: int = 6
-    total_timesteps: int = 240_000
+    total_timesteps: int = 256_000
     num_envs: int = 32
-    gamma: float = 0.97
-    gae_lambda: float = 0.6
-    eval_every: int = 60_000
+    gamma: float = 0.98
+    gae_lambda: float = 0.5
+    ent_coef: float = 0.02
+    eval_every: int = 32_000
 
 
 RECIPES: dict[str, type[Args]] = {"tuned": Args, "paper": PaperArgs, "crowd": CrowdArgs}
