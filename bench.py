@@ -109,11 +109,6 @@ for case in CASES:
     for option in " --fast-matmul", ", two cores":
         if case.endswith(option):
             RATIOS.append((case, case.removesuffix(option)))
-for batch in BATCHES:
-    RATIOS.append((f"simulator tag {batch}", f"vmas tag {batch}"))
-    RATIOS.append((f"simulator tag {batch}", f"jaxmarl tag {batch}"))
-    RATIOS.append((f"simulator target {batch}", f"vmas spread {batch}"))
-    RATIOS.append((f"simulator coverage {batch}", f"vmas spread {batch}"))
 
 
 @dataclass

@@ -86,7 +86,7 @@ def parse_options(text: str) -> dict[str, Any]:
 def unchecked(env: Any) -> Any:
     """Take off PettingZoo's checks of call order and action bounds, which Bridge meets by construction.
 
-    They change no number, and they take two thirds of the time of a step in mpe2's speaker-listener.
+    They change no number, and they take over a third of the time of a step in mpe2's speaker-listener.
     """
     checks = wrappers.OrderEnforcingWrapper, wrappers.AssertOutOfBoundsWrapper, wrappers.ClipOutOfBoundsWrapper
     while type(env) is conversions.aec_to_parallel_wrapper and type(env.aec_env) in checks:

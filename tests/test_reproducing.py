@@ -379,7 +379,7 @@ def test_the_readmes_headline_figures_stand_in_the_sections_that_it_links_to():
         _, *sections = re.split(r"^#+ ", (ROOT / page).read_text(), flags=re.MULTILINE)
         (section,) = [text for text in sections if text.splitlines()[0].lower().replace(" ", "-") == anchor]
         assert numbers(ours) <= numbers(section), ours
-        if anchor not in ("scalability", "learnt-coordination"):  # these two are set beside another table's figures
+        if anchor != "learnt-coordination":  # this one is set beside another page's figures
             assert numbers(beside) <= numbers(section), beside
 
 
