@@ -228,6 +228,7 @@ def test_reordering_entities_changes_nothing(recipe, task):
 def test_in_a_turned_or_mirrored_world_the_tuned_policy_turns_its_move_too():
     args = Args(num_agents=4)
     actor, world, moves = random_actor(args), moving(args, 16), torch.tensor(envs.MOVES).float()
+    actor.head.bias.data[0] = -100  # staying put would pass in any frame
     chosen = moves[logits(actor, world).argmax(2)]
     for x, y, swap in itertools.product((1.0, -1.0), (1.0, -1.0), (False, True)):
         matrix = torch.tensor([[0, x], [y, 0]] if swap else [[x, 0], [0, y]])
@@ -317,8 +318,9 @@ def test_work_per_agent_is_flat_in_a_crowd():
 
     actor, per_agent = random_actor(Args()), []
     for N in 100, 1000:
-        with Count() as count:
-            world = drawn(Args(num_agents=N, num_obstacles=N * 3 // 10, arena_size=math.sqrt(N / 10)), 1)
+        world = drawn(Args(num_agents=N, num_obstacles=N * 3 // 10, arena_size=math.sqrt(N / 10)), 1)
+        with Count() as count:  # not the drawing, which takes a random number of tries
+            world.reset()
             world.step(informarl.act(actor, world.observe(), None, explore=False)[0])
         per_agent.append(count.elements / N)
     assert per_agent[1] < 1.2 * per_agent[0]

@@ -153,7 +153,7 @@ def test_a_run_leaves_settings_logs_a_checkpoint_and_a_summary(script, capsys):
     assert capsys.readouterr().out.splitlines()[0] == f"Starting {folder}: recipe tuned, on cpu, with 1 thread"
     assert settings["format_version"] == 3 and settings["versions"]["torch"] and "git_commit" in settings
     assert result["steps_per_second"] > 0 and result["seconds"] > 0 and len(set(result["eval"]["return"])) == 2
-    assert torch.load(folder / "checkpoint.pt", weights_only=True)["format_version"] == 2
+    assert torch.load(folder / "checkpoint.pt", weights_only=True)["format_version"] == 3
     rows = [row for row in table(folder) if row["phase"] == "train"]
     assert [(int(row["global_step"]), row["seed"]) for row in rows] == [(250 * k, s) for k in range(1, 5) for s in "01"]
     means = [(float(a["eval/return"]) + float(b["eval/return"])) / 2 for a, b in zip(rows[::2], rows[1::2], strict=True)]
@@ -345,7 +345,7 @@ def test_a_damaged_or_foreign_checkpoint_gets_a_plain_message(script="ia_marl"):
 
 @pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 def test_a_flipped_bit_anywhere_is_refused_or_harmless():
-    saved = {"format_version": 2, "script": "x", "args": {}, "state": {"a": torch.arange(5.0), "b": torch.ones(3)}}
+    saved = {"format_version": 3, "script": "x", "args": {}, "state": {"a": torch.arange(5.0), "b": torch.ones(3)}}
     torch.save(saved, "good.pt")
     good, choose = Path("good.pt").read_bytes(), random.Random(0)
     for at in choose.sample(range(len(good)), 400):
