@@ -27,7 +27,7 @@ import runlog
 import stacked
 from baselines_onpolicy import LOSS_FLAGS, PPO_FLAGS, RANGE_FLAGS, Method
 from informarl import Received, Rollout
-from sensing import EPISODE_AXIS, View, World
+from sensing import EPISODE_AXIS, View, World, time_limit
 
 A = len(envs.MOVES)
 
@@ -350,7 +350,7 @@ class Learner(informarl.Learner):
         self.records = envs.Records([input_size], [A])  # an agent's whole input, and not only its local observation
         self.imputer = informarl.make_imputer(args, self.records)
 
-        T = args.num_steps or envs.EPISODE_LENGTH
+        T = time_limit(args)
         size = args.buffer_size
         K = len(example.nodes) if args.algo == "dgn_atoc" else 0  # only DGN needs to know who sensed whom
         floats = args.num_seeds * (T + 1) * max(size, args.batch_size) * N * input_size

@@ -210,8 +210,7 @@ class NavigationWorld:
         self.start: envs.Scene | None = None
         self.names = self.env.names
         self.num_actions = len(envs.MOVES)
-        self.steps = args.num_steps or envs.EPISODE_LENGTH
-        self.episode_length = self.steps
+        self.episode_length = time_limit(args)
 
         entities = args.num_agents + args.num_obstacles
         if senses_goals(args):
@@ -235,7 +234,7 @@ class NavigationWorld:
         actions = []
         rewards = []
         with envs.without_default_device():
-            for _ in range(self.steps):
+            for _ in range(time_limit(self.args)):
                 view = self.observe()
                 action, memory = policy(view, memory)
                 reward = self.step(action)
@@ -332,6 +331,11 @@ def require_readable(args: WorldArgs, entities: int) -> None:
             f"A policy that reads every entity takes at most {SMALL_WORLD}, and this world has {entities}. "
             "Lower --num-agents or --num-obstacles, or use InforMARL's graph."
         )
+
+
+def time_limit(args: WorldArgs) -> int:
+    """The steps in each episode that a world plays."""
+    return args.num_steps or envs.EPISODE_LENGTH
 
 
 def count_landmarks(args: WorldArgs) -> int:
