@@ -307,7 +307,7 @@ def test_the_local_control_ignores_everyone_and_the_global_one_sees_all():
         assert [not torch.equal(outputs[0], x) for x in outputs[1:]] == differs
 
 
-def test_work_per_agent_is_flat_in_a_crowd():
+def test_work_per_agent_is_flat_in_a_crowd(monkeypatch):
     class Count(TorchDispatchMode):
         elements = 0
 
@@ -316,14 +316,20 @@ def test_work_per_agent_is_flat_in_a_crowd():
             self.elements += out.numel() if isinstance(out, torch.Tensor) else 0
             return out
 
-    actor, per_agent = random_actor(Args()), []
+    tries, usual = [], envs.around  # drawing a layout calls this once for each try, and a larger crowd needs a few more
+    monkeypatch.setattr(envs, "around", lambda *points: tries.append(1) or usual(*points))
+    actor, per_agent, per_agent_and_try = random_actor(Args()), [], []
     for N in 100, 1000:
-        world = drawn(Args(num_agents=N, num_obstacles=N * 3 // 10, arena_size=math.sqrt(N / 10)), 1)
-        with Count() as count:  # not the drawing, which takes a random number of tries
+        tries.clear()
+        with Count() as count:
+            world = drawn(Args(num_agents=N, num_obstacles=N * 3 // 10, arena_size=math.sqrt(N / 10)), 1)
+        per_agent_and_try.append(count.elements / N / len(tries))
+        with Count() as count:
             world.reset()
             world.step(informarl.act(actor, world.observe(), None, explore=False)[0])
         per_agent.append(count.elements / N)
     assert per_agent[1] < 1.2 * per_agent[0]
+    assert per_agent_and_try[1] < 1.2 * per_agent_and_try[0]
 
 
 @RECIPES
