@@ -118,6 +118,10 @@ Policy = Callable[[Annotated[Tensor, "N O B"]], Annotated[Tensor, "N A B"]]
 Play = Callable[[Policy], Episodes]
 Scores = dict[str, Tensor]  # under each name, one number per seed
 
+# Every seed of every method is scored on the same episodes, so that luck in their layouts cannot part two of them.
+# They are drawn on the CPU from these seeds. The log has episodes of its own: tune on those, and leave the test unseen.
+LOG_SEED, TEST_SEED = 1_000_000_001, 1_000_000_002
+
 
 class Team(Protocol):
     """Who lives in a world. Each list has one entry for each agent."""
@@ -151,12 +155,12 @@ class World(Team, Protocol):
 
 
 class Contest(NamedTuple):
-    """What a world needs to judge a policy."""
+    """What a world needs to judge a policy. Seeds are judged one at a time, so S is 1."""
 
-    returns: Callable[[Policy], Annotated[Tensor, "S N"]]  # each seed's and agent's mean return, always on the same episodes
+    returns: Callable[[Policy], Annotated[Tensor, "S N"]]  # each agent's mean return, always on the same episodes
     ours: Policy
     random: Policy
-    opponents: list[Policy]  # the fixed policies of --against
+    opponents: list[Policy]  # in tag: fixed policies, each of which can move the predators and the prey
 
 
 @runtime_checkable
@@ -407,16 +411,16 @@ class Tag:
 
         return obs, torch.cat([catches.expand(len(self.names) - 1, -1), -catches - fine])
 
-    def chase(self, contest: Contest, predators: Policy, prey: Policy) -> Annotated[Tensor, "S N"]:
-        """The returns when one policy moves the predators and another the prey."""
-        return contest.returns(lambda obs: torch.cat([predators(obs)[: self.PREY], prey(obs)[self.PREY :]]))
+    def chase(self, contest: Contest, predators: list[Policy], prey: list[Policy]) -> Annotated[Tensor, "S N"]:
+        """The mean returns when each of the first policies moves the predators against each of the second's prey."""
+        returns = [contest.returns(sides(hunters, hunted)) for hunters in predators for hunted in prey]
+        return torch.stack(returns).mean(0)
 
     def scores(self, contest: Contest) -> Scores:
         if contest.opponents:
             # Both sides learn, so self-play cannot tell a better predator from a worse prey. Fixed opponents can.
-            fixed_predators, fixed_prey = contest.opponents[0], contest.opponents[-1]
-            as_predators = self.chase(contest, contest.ours, fixed_prey)[:, : self.PREY]
-            as_prey = self.chase(contest, fixed_predators, contest.ours)[:, self.PREY :]
+            as_predators = self.chase(contest, [contest.ours], contest.opponents)[:, : self.PREY]
+            as_prey = self.chase(contest, contest.opponents, [contest.ours])[:, self.PREY :]
             ours = torch.cat([as_predators, as_prey], 1)
         else:
             ours = contest.returns(contest.ours)
@@ -424,15 +428,40 @@ class Tag:
             "return": ours.mean(1),
             "predator_return": ours[:, 0],  # all predators earn the same, so the first speaks for them
             "prey_return": ours[:, self.PREY],
-            "predator_return_vs_random_prey": self.chase(contest, contest.ours, contest.random)[:, 0],
+            "predator_return_vs_random_prey": self.chase(contest, [contest.ours], [contest.random])[:, 0],
         }
 
     def yardsticks(self, contest: Contest) -> Scores:
         found = {"random_predators_vs_random_prey": contest.returns(contest.random)[:, 0]}
         if contest.opponents:
-            fixed_prey = contest.opponents[-1]
-            found["random_predators_vs_fixed_prey"] = self.chase(contest, contest.random, fixed_prey)[:, 0]
+            found["random_predators_vs_fixed_prey"] = self.chase(contest, [contest.random], contest.opponents)[:, 0]
         return found
+
+
+def sides(predators: Policy, prey: Policy) -> Policy:
+    """A policy for tag in which one policy moves the predators, and another the prey."""
+    return lambda obs: torch.cat([predators(obs)[: Tag.PREY], prey(obs)[Tag.PREY :]])
+
+
+def pool_file(num_predators: int) -> Path:
+    """Where the project keeps tag's fixed opponents. reproduce/make_pool.py trains them."""
+    return Path(__file__).parent / "tag_pool" / f"tag{num_predators}.pt"
+
+
+def load_pool(num_predators: int) -> list[Policy]:
+    """Those opponents, on the CPU. They share no code with the learner, so no edit to that can change them."""
+
+    def act(weights: dict[str, Tensor], obs: Annotated[Tensor, "N O B"]) -> Annotated[Tensor, "N 2 B"]:
+        x = ((obs - weights["mean"]) / weights["deviation"]).clamp(-10, 10)
+        x = torch.baddbmm(weights["b1"], weights["w1"], x).relu()  # b + W x, with a network for each agent
+        x = torch.baddbmm(weights["b2"], weights["w2"], x).relu()
+        return torch.baddbmm(weights["b3"], weights["w3"], x).tanh()
+
+    path = pool_file(num_predators)
+    if not path.is_file():
+        raise UserError(f"This run is scored against {path}, which is missing. Copy the project's tag_pool folder there.")
+    members = torch.load(path, map_location="cpu", weights_only=True)
+    return [functools.partial(act, {name: x.float() for name, x in member.items()}) for member in members]
 
 
 # 4. InforMARL's scenarios

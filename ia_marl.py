@@ -21,6 +21,7 @@ Shapes: S seeds, E episodes, T steps, N agents, B samples, C columns; O and A ar
 Each agent of each seed has an actor and a critic of its own. All S * N are rows of one batched matmul (stacked.py).
 """
 
+import copy
 import math
 import sys
 from collections.abc import Sequence
@@ -109,12 +110,14 @@ class Args(runlog.RunArgs, envs.LossArgs):
     learning_starts: int = 1024
     """the first update comes after this many steps / the usable share"""
 
+    pool: bool = True
+    """tag: score each side against the project's fixed opponents; --no-pool scores it against the other side"""
     against: tuple[str, ...] = ()
-    """tag: score against the fixed agents of this run; given two runs, the first's predators and the second's prey"""
+    """tag: score against this run in place of the pool; given two runs, the first's predators and the second's prey"""
     eval_every: int = 25_000
     """steps between rows of the log, each with an evaluation on a fifth of --eval-episodes"""
     eval_episodes: int = 500
-    """fresh episodes per seed in the final evaluation"""
+    """episodes of the final test, which are the same for every seed and method"""
 
 
 @dataclass
@@ -632,8 +635,7 @@ def train(args: Args) -> dict[str, Any]:
 
 # 6. Scores
 
-# Offsets to --seed, so that the log, the final score and the imputer's error each have episodes of their own.
-LOG_EPISODES, FINAL_EPISODES, HELD_OUT_EPISODES = 1_000_000, 2_000_000, 3_000_000
+HELD_OUT_EPISODES = 3_000_000  # an offset to --seed, so that the imputer's error has episodes of its own
 
 
 def mean_returns(rollouts: Annotated[Tensor, "S E N"], took_part: Annotated[Tensor, "S E N"]) -> Annotated[Tensor, "S N"]:
@@ -648,30 +650,69 @@ def episode_returns(episodes: envs.Episodes, seeds: int) -> tuple[Annotated[Tens
     return episodes.rewards.sum(1).unflatten(0, (seeds, -1)), episodes.acted.any(1).unflatten(0, (seeds, -1))
 
 
+def one_seed(agents: Agents, k: int) -> Agents:
+    """A copy of seed k's agents, on the CPU."""
+    args = copy.copy(agents.args)
+    args.num_seeds = 1
+    with runlog.seeded(0), torch.device("cpu"):
+        alone = type(agents)(args, *spaces(agents))
+    all_seeds = agents.state_dict()
+    for name, tensor in alone.state_dict().items():
+        part = all_seeds[name]
+        for axis, size in enumerate(tensor.shape):
+            if part.shape[axis] > size:  # along this axis, one seed's rows follow another's
+                part = part.narrow(axis, k * size, size)
+        tensor.copy_(part)
+    return alone
+
+
+def fixed_policies(args: Args, opponents: list[Agents], k: int) -> list[envs.Policy]:
+    """Whom seed k meets in tag: seed k of the `opponents` of --against, or else all of the pool."""
+    if opponents:
+        predators, prey = one_seed(opponents[0], k), one_seed(opponents[-1], k)
+        return [envs.sides(predators.act, prey.act)]
+    if args.env_id == "tag" and args.pool:
+        return envs.load_pool(args.num_predators)
+    return []
+
+
 def evaluate(
     agents: Agents, opponents: list[Agents], episodes: int, seed: int, with_yardsticks: bool = True
 ) -> tuple[envs.Scores, envs.Scores]:
-    """The policy's scores without exploration, and the world's yardsticks on the very same episodes."""
-    S = agents.args.num_seeds
-    # A few episodes at a time, so that memory stays flat however many are asked for.
-    at_once = min(episodes, agents.args.num_envs)
-    world, play = make_env(agents.args, S * at_once)
-    if not isinstance(world, envs.Outside):
-        at_once = min(episodes, 1000)
-        world, play = make_env(agents.args, S * at_once)
+    """Each seed's scores without exploration, and the world's yardsticks. All come from the very same episodes."""
+    args = agents.args
+    teams = [one_seed(agents, k) for k in range(args.num_seeds)]
 
-    def returns(policy: envs.Policy) -> Annotated[Tensor, "S N"]:
+    def returns(policy: envs.Policy) -> Annotated[Tensor, "1 N"]:
         with runlog.seeded(seed):
-            rounds = [episode_returns(play(policy), S) for _ in range(math.ceil(episodes / at_once))]
+            rounds = [episode_returns(play(policy), 1) for _ in range(math.ceil(episodes / at_once))]
         totals, took_part = (torch.cat(part, 1)[:, :episodes] for part in zip(*rounds, strict=True))
         return mean_returns(totals, took_part)
 
     def random(obs: Tensor) -> Tensor:
-        uniform = 2 * torch.rand(1, *agents.action_used.shape, obs.shape[2], device=obs.device) - 1
-        return agents.squash(uniform.clamp(min=-0.9999).atanh())[0]  # tanh undoes atanh
+        uniform = 2 * torch.rand(1, *agents.action_used.shape, obs.shape[2]) - 1
+        return teams[0].squash(uniform.clamp(min=-0.9999).atanh())[0]  # tanh undoes atanh
 
-    contest = envs.Contest(returns, agents.act, random, [opponent.act for opponent in opponents])
-    return envs.scores(world, contest), envs.yardsticks(world, contest) if with_yardsticks else {}
+    scores = []
+    yardsticks = []
+    with torch.device("cpu"):  # a GPU would draw other episodes from the same seed
+        # A few episodes at a time, so that memory stays flat however many are asked for.
+        at_once = min(episodes, args.num_envs)
+        world, play = make_env(args, at_once)
+        if not isinstance(world, envs.Outside):
+            at_once = min(episodes, 1000)
+            world, play = make_env(args, at_once)
+
+        for k, team in enumerate(teams):
+            contest = envs.Contest(returns, team.act, random, fixed_policies(args, opponents, k))
+            scores.append(envs.scores(world, contest))
+            yardsticks.append(envs.yardsticks(world, contest) if with_yardsticks else {})
+    return joined(scores), joined(yardsticks)
+
+
+def joined(rows: list[envs.Scores]) -> envs.Scores:
+    """Each seed's scores -> each score's value for every seed."""
+    return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
 
 
 def prefixed(prefix: str, scores: envs.Scores) -> envs.Scores:
@@ -699,13 +740,13 @@ def log_scores(learner: Learner, opponents: list[Agents]) -> envs.Scores:
     if learner.agents.critic_adam.count.max() >= 10:  # by now even an optimiser that skips updates has had a turn
         stacked.require_stepped(learner.agents)
     episodes = math.ceil(args.eval_episodes / 5)
-    scores, _ = evaluate(learner.agents, opponents, episodes, args.seed + LOG_EPISODES, with_yardsticks=False)
+    scores, _ = evaluate(learner.agents, opponents, episodes, envs.LOG_SEED, with_yardsticks=False)
     return prefixed("eval/", scores)
 
 
 def final_scores(learner: Learner, world: envs.Team, opponents: list[Agents]) -> tuple[envs.Scores, envs.Scores]:
     args = learner.args
-    scores, yardsticks = evaluate(learner.agents, opponents, args.eval_episodes, args.seed + FINAL_EPISODES)
+    scores, yardsticks = evaluate(learner.agents, opponents, args.eval_episodes, envs.TEST_SEED)
 
     never_learnt = (learner.agents.critic_adam.count.view(args.num_seeds, -1) == 0).any(0)
     for agent, name in enumerate(world.names):
@@ -773,6 +814,11 @@ def check_flags(args: Args) -> None:
     runlog.require(args, "gamma tau", "between 0 and 1", lambda x: 0 <= x <= 1)
     runlog.require(args, "gain_hiding", "0 or more, and below 1", lambda x: 0 <= x < 1)
 
+    pool = envs.pool_file(args.num_predators)
+    if args.env_id == "tag" and args.pool and not args.against and not pool.is_file():
+        print(f"Note: there is no {pool}, so this run has --no-pool: each side is scored against the other.", file=sys.stderr)
+        args.pool = False  # args.json then says so, and plot.py never sets its scores beside those against the pool
+
 
 def check_learner(learner: Learner, world: envs.Team) -> None:
     """Refuse a run that could not learn, and name the flags that do nothing in it."""
@@ -802,6 +848,8 @@ def check_learner(learner: Learner, world: envs.Team) -> None:
     for name, of_world in ("num_pairs", envs.SpeakerListener), ("num_predators", envs.Tag), ("env_kwargs", envs.Outside):
         if not isinstance(world, of_world):
             idle[name] = f"--env-id {args.env_id} has no such option"
+    if args.env_id != "tag":
+        idle["pool"] = "it is for tag"
     if all(world.discrete):
         idle |= dict.fromkeys(("exploration_noise", "diversity_weight"), "every action is discrete")
     if args.imputer != "gain":

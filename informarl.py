@@ -105,7 +105,7 @@ class Args(envs.LossArgs, sensing.WorldArgs, runlog.RunArgs):
     eval_every: int = 25_000
     """steps between rows of the log, each with an evaluation on a fifth of --eval-episodes"""
     eval_episodes: int = 500
-    """fresh episodes per seed in the final evaluation"""
+    """episodes of the final test, which are the same for every seed and method"""
 
     def __post_init__(self) -> None:
         if not self.resume:  # a resumed run first gets its stored flags
@@ -801,12 +801,14 @@ AGENTS_AT_ONCE = 4096  # so that memory stays flat, however many episodes are sc
 
 
 def evaluate(actor: nn.Module | None, args: Args, episodes: int, seed: int) -> Scores:
-    """The mean scores of the actor on fresh episodes of the world that `args` describes. None scores its yardsticks."""
+    """The actor's mean scores on the episodes that `seed` picks in the world of `args`. None scores its yardsticks."""
     batch = max(1, AGENTS_AT_ONCE // args.num_agents) if args.env_id in envs.TASKS else args.num_envs
     args = copy.copy(args)
     args.num_steps = None  # whole episodes, however short those of training are
+    if actor is not None:
+        actor = copy.deepcopy(actor).cpu()
     parts = []
-    with runlog.seeded(seed):
+    with torch.device("cpu"), runlog.seeded(seed):  # a GPU would draw other episodes from the same seed
         for done in range(0, episodes, batch):
             world = make_world(args, min(batch, episodes - done))
             world.draw()
@@ -820,7 +822,7 @@ def evaluate(actor: nn.Module | None, args: Args, episodes: int, seed: int) -> S
 
 def stream(args: Args, k: int, purpose: str, iteration: int = 0) -> int:
     """Seed k of a run draws the same numbers as a run of its own with --seed raised by k, and so does a resumed run."""
-    purposes = ("start", "train", "log", "score")
+    purposes = ("start", "train", "score")
     return hash((args.seed + k, purposes.index(purpose), iteration)) % 2**32
 
 
@@ -829,8 +831,8 @@ def by_seed(rows: list[Scores]) -> Scores:
     return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
 
 
-def evaluate_seeds(args: Args, actors: Sequence[nn.Module | None], episodes: int, purpose: str) -> Scores:
-    return by_seed([evaluate(actor, args, episodes, stream(args, k, purpose)) for k, actor in enumerate(actors)])
+def evaluate_seeds(args: Args, actors: Sequence[nn.Module | None], episodes: int, seed: int) -> Scores:
+    return by_seed([evaluate(actor, args, episodes, seed) for actor in actors])
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -914,7 +916,7 @@ def training_loop(args: Args, learner_class: type[Learner], script: str) -> dict
 
         run.save()
         scores = final_scores(args, learners, world)
-        yardsticks = evaluate_seeds(args, [None] * args.num_seeds, args.eval_episodes, "score")
+        yardsticks = evaluate_seeds(args, [None] * args.num_seeds, args.eval_episodes, envs.TEST_SEED)
         return run.finish(sum(steps), scores, yardsticks)
 
 
@@ -955,7 +957,7 @@ def log(run: runlog.Run, learners: list[Learner], step: int, training_return: Te
         row["charts/learning_rate"] = torch.stack([learner.learning_rate for learner in learners])
 
         actors = [learner.actor for learner in learners]
-        for name, score in evaluate_seeds(args, actors, math.ceil(args.eval_episodes / 5), "log").items():
+        for name, score in evaluate_seeds(args, actors, math.ceil(args.eval_episodes / 5), envs.LOG_SEED).items():
             row[f"eval/{name}"] = score
         run.log(step, row)
 
@@ -968,7 +970,7 @@ def final_scores(args: Args, learners: list[Learner], world: World) -> Scores:
                 "Not a single step was usable, so nothing was learnt. Lose fewer records, or use an --imputer."
             )
 
-    scores = evaluate_seeds(args, [learner.actor for learner in learners], args.eval_episodes, "score")
+    scores = evaluate_seeds(args, [learner.actor for learner in learners], args.eval_episodes, envs.TEST_SEED)
     if learners[0].imputer is not None:  # it is scored on episodes that it never learns from
         errors = []
         for k, learner in enumerate(learners):

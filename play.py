@@ -37,7 +37,7 @@ Scores = dict[str, Tensor]
 
 @dataclasses.dataclass
 class Args:
-    """Score a run without exploration, on fresh episodes. A flag that is left out keeps its value from training."""
+    """Score a run without exploration. A flag that is left out keeps its value from training."""
 
     run_dir: tyro.conf.Positional[str]
     """the folder of a run"""
@@ -57,8 +57,8 @@ class Args:
     """tag: play against this run, not the opponents of training; given two, the first's predators and the second's prey"""
     episodes: int = 500
     """episodes for each of the run's seeds"""
-    seed: int = 0
-    """picks the episodes"""
+    seed: int = envs.TEST_SEED
+    """picks the episodes; the default gives those of summary.json"""
     gif: str | None = None
     """draw three episodes of the run's first seed into this new file"""
     cuda: bool = True
@@ -153,10 +153,10 @@ def score_navigation(args: Args, saved: dict[str, Any]) -> tuple[Scores, list[Im
         bodies = max(tested.num_agents + tested.num_obstacles, informarl.AGENTS_AT_ONCE)
         offsets = envs.CANDIDATES if tested.env_id == "target" else sensing.TEAM_REACH * tested.num_agents
         runlog.require_memory(4 * bodies * offsets * 2, "Lower --num-agents or --num-obstacles.")
-        rows = [informarl.evaluate(actor, tested, args.episodes, args.seed) for actor in actors]
+        scores = informarl.evaluate_seeds(tested, actors, args.episodes, args.seed)
         film = film_navigation if tested.env_id in envs.TASKS else film_graph_world
         frames = film(actors[0], tested, args.seed) if args.gif else []
-    return informarl.by_seed(rows), frames
+    return scores, frames
 
 
 @torch.no_grad()
@@ -225,42 +225,38 @@ def score_ia_marl(args: Args, saved: dict[str, Any]) -> tuple[Scores, list[Image
         else:
             opponents = ia_marl.own_opponents(args.run_dir, saved)
         scores, _ = ia_marl.evaluate(agents, opponents, args.episodes, args.seed, with_yardsticks=False)
-        frames = film_ia_marl(agents, opponents, args.seed) if args.gif else []
+        with torch.device("cpu"):
+            frames = film_ia_marl(ia_marl.one_seed(agents, 0), opponents, args.seed) if args.gif else []
     return scores, frames
 
 
 def film_ia_marl(agents: ia_marl.Agents, opponents: list[ia_marl.Agents], seed: int) -> list[Image]:
-    """A picture of each step: ours for our scenarios, and its own for a PettingZoo environment."""
+    """A picture of each step of one seed's agents: ours for our scenarios, and its own for a PettingZoo environment."""
     from PIL.Image import fromarray
 
     import draw
     import ia_marl
 
     trained = agents.args
-    env, play = ia_marl.make_env(trained, trained.num_seeds)
+    env, play = ia_marl.make_env(trained, 1)
     if isinstance(env, envs.Outside):
         import zoo
-
-        def first_seed(obs: Tensor) -> Tensor:
-            return agents.act(obs.repeat(1, 1, trained.num_seeds))
 
         one_copy = trained.num_envs == 1
         options = zoo.filming_options(trained.env_id, zoo.parse_options(trained.env_kwargs), one_copy)
         bridge = zoo.Bridge(trained.env_id, options, batch=1, one_copy=True)
         with runlog.seeded(seed):
-            pictures = zoo.film(bridge, first_seed, FILMED_EPISODES, one_copy)
+            pictures = zoo.film(bridge, agents.act, FILMED_EPISODES, one_copy)
         return [fromarray(picture) for picture in pictures]
     if not isinstance(env, envs.SpeakerListener | envs.Tag):
         raise UserError(f"--gif does not know how to draw {trained.env_id}. Leave it out, or add it to draw.py.")
+    fixed = ia_marl.fixed_policies(trained, opponents, 0)
+    policy = envs.sides(agents.act, fixed[0]) if fixed else agents.act  # in tag our predators chase a fixed prey
     frames = []
 
     def draw_and_act(obs: Tensor) -> Tensor:
         frames.append(draw.frame(env))
-        actions = agents.act(obs)
-        if not opponents:
-            return actions
-        their_actions = opponents[-1].act(obs)
-        return torch.cat([actions[:-1], their_actions[-1:]])  # our predators chase their prey, who is the last agent
+        return policy(obs)
 
     for episode in range(FILMED_EPISODES):
         with runlog.seeded(seed + episode):

@@ -55,7 +55,7 @@ import envs
 import stacked
 from envs import UserError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 type Probe = dict[str, Tensor]
 
@@ -388,6 +388,8 @@ def migrate(settings: dict[str, Any], script: str, version: int, source: Path) -
         settings = {"assignment": "rule" if by_rule else "learnt"} | settings
     if version <= 2 and script != "ia_marl" and settings["env_id"] == "target" and settings["features"] == "tuned":
         settings = {"lookahead": "none"} | settings
+    if version <= 3 and script == "ia_marl" and settings["env_id"] == "tag":
+        settings = {"pool": False} | settings
     if version == 1 and script == "ia_marl":
         added = {
             "recipe": "paper",  # it had the paper's batch, schedule and equations
@@ -829,6 +831,7 @@ class Run:
             "eval": plain(scores),
             "yardsticks": plain(yardsticks),
             "diverged": self.diverged,
+            "test_seed": envs.TEST_SEED,
             "time": {part: seconds for part, seconds in self.seconds.items() if part != "total"},
         }
         with replacing(self.dir / "summary.json") as file:

@@ -74,7 +74,7 @@ class Job(NamedTuple):
         return tyro.cli(schema, args=self.flags)
 
     def inputs(self) -> list[str]:
-        """The runs that must finish first: its opponents, or the run that it tests."""
+        """The runs that must finish first. A test needs the run that it tests."""
         return [flag.removesuffix("/policy.pt") for flag in self.flags if flag.endswith("/policy.pt")]
 
 
@@ -87,14 +87,15 @@ def kind_and_size(world: str) -> tuple[str, int]:
 # 1. The two kinds of run
 
 Imputer = Literal["gain", "residual", "interpolate", "mean", "random", "token"]
-Method = Imputer | Literal["maddpg", "ddpg", "drop", "fixedpredators", "fixedprey"]
+Method = Imputer | Literal["maddpg", "ddpg", "drop"]
 METHOD_FLAGS = {  # of the methods that are no imputer
     "maddpg": "",
     "ddpg": "--critic local",
     "drop": "--update-rule drop",
-    "fixedpredators": "--seed 1000",  # tag's fixed opponents: as in the paper, MADDPG's predators and DDPG's prey
-    "fixedprey": "--seed 1000 --critic local",
 }
+# In this many steps MADDPG levels off when nothing is lost. Heavy loss and the paper's recipe are slower, and get more.
+STEPS = {"pairs1": 200_000, "pairs2": 300_000, "tag3": 600_000, "tag4": 900_000, "tag5": 1_200_000}
+MORE_STEPS = 600_000
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Maddpg:
     p: float = 0  # the share of records lost
     pretraining: int | None = None  # episodes; None gives GAIN the 4,000 of the paper's figures, except under heavy loss
     masked: bool = True  # False is the paper's simple-IA-MARL
-    every100: bool = False  # update every 100 steps
+    paper: bool = False  # it has the paper's recipe
     heavy: bool = False  # it belongs to the heavy_loss experiment
     learning_starts: int | None = None
 
@@ -115,6 +116,8 @@ class Maddpg:
         words = [self.world]
         if self.heavy:
             words.append("heavy")
+        if self.paper:
+            words.append("paper")
         words.append(self.method)
         if self.p:
             words.append(f"p{self.p}")
@@ -122,8 +125,6 @@ class Maddpg:
             words.append(f"pre{self.pretraining}")
         if not self.masked:
             words.append("nomask")
-        if self.every100:
-            words.append("every100")
         return "_".join(words)
 
     def seeds(self, protocol: Protocol) -> int:
@@ -131,22 +132,15 @@ class Maddpg:
         return protocol.main_seeds if is_main else protocol.other_seeds
 
     def jobs(self, protocol: Protocol) -> Iterator[Job]:
-        """The run's own job comes last, after any that it needs."""
         kind, size = kind_and_size(self.world)
-        steps = 600_000
         if kind == "pairs":
             flags = [f"--num-pairs {size}"]
         else:
-            flags = [f"--env-id tag --num-predators {size} --batch-size 1024 --update-every 100"]
+            flags = [f"--env-id tag --num-predators {size} --eval-every 50000"]
+        if self.paper:
+            flags.append("--recipe paper")
 
-        # Both sides of tag learn, so each is scored against fixed opponents.
-        if kind == "tag" and not self.method.startswith("fixed"):
-            predators, prey = Maddpg(self.world, "fixedpredators"), Maddpg(self.world, "fixedprey")
-            yield from predators.jobs(protocol)
-            yield from prey.jobs(protocol)
-            flags.append(f"--against {predators.name}/policy.pt {prey.name}/policy.pt --eval-every 50000")
-            steps = 300_000 * (size - 1)  # more predators take longer to level off
-
+        steps = MORE_STEPS if self.heavy or self.paper else STEPS[self.world]
         flags.append(f"--num-seeds {self.seeds(protocol)} --total-timesteps {steps}")
         flags.append(METHOD_FLAGS.get(self.method, f"--imputer {self.method}"))
         if self.p:
@@ -157,8 +151,6 @@ class Maddpg:
             flags.append("--pretrain-episodes 4000")
         if not self.masked:
             flags.append("--update-rule all")
-        if self.every100:
-            flags.append("--update-every 100")
         if self.learning_starts is not None:
             flags.append(f"--learning-starts {self.learning_starts}")
         if protocol.fast_matmul:
@@ -188,7 +180,7 @@ class Navigation:
     def jobs(self, protocol: Protocol) -> Iterator[Job]:
         task, agents = kind_and_size(self.world)
         flags = [self.flags]
-        if "--recipe paper" in self.flags:
+        if self.flags == "--recipe paper":
             flags.append(f"--total-timesteps {protocol.paper_steps}")
         flags.append(f"--env-id {task} --num-agents {agents} --num-seeds {protocol.navigation_seeds}")
         if protocol.smoke:
@@ -259,19 +251,28 @@ def fig7() -> Iterator[Maddpg]:
         yield Maddpg(world, "gain", 0.1, pretraining=10_000)
 
 
+def paper_figures() -> Iterator[Maddpg]:
+    """The runs with one pair again, under the paper's own recipe."""
+    for run in *fig2(), *fig4(), *fig5(), *fig6():
+        if run.world == "pairs1":
+            yield dataclasses.replace(run, paper=True)
+
+
 # 3. InforMARL's
 
 SHORT = "--total-timesteps 200000 --eval-every 10000"
 RMAPPO = "--information global --gru"
 TASKS = ("coverage", "formation", "line")
+INPUTS = {  # RMAPPO with more or less of the world as its input
+    "rmappo": RMAPPO,
+    "local": "--information local --gru",
+    **{f"nearest{k}": f"--information neighbourhood --neighbourhood-size {k} --gru" for k in (1, 3, 5)},
+}
 
 
 def motivation() -> Iterator[Navigation]:
-    """RMAPPO with more or less of the world as its input."""
-    yield Navigation("target3", "rmappo", f"{RMAPPO} {SHORT}")
-    yield Navigation("target3", "local", f"--information local --gru {SHORT}")
-    for k in 1, 3, 5:
-        yield Navigation("target3", f"nearest{k}", f"--information neighbourhood --neighbourhood-size {k} --gru {SHORT}")
+    for label, flags in INPUTS.items():
+        yield Navigation("target3", label, f"{flags} {SHORT}")
 
 
 def baselines() -> Iterator[Navigation]:
@@ -286,7 +287,10 @@ def baselines() -> Iterator[Navigation]:
 
 
 def paper_recipe() -> Iterator[Navigation]:
-    yield Navigation("target3", "informarl_paper", "--recipe paper")
+    """InforMARL's 3-agent policy and the motivating experiment, under the paper's own recipe."""
+    yield Navigation("target3", "informarl_paper", "--recipe paper", tested_with=(3, 7, 10, 15))
+    for label, flags in INPUTS.items():
+        yield Navigation("target3", f"{label}_paper", f"--recipe paper {flags} --total-timesteps 800000")
 
 
 def scalability() -> Iterator[Navigation]:
@@ -316,22 +320,20 @@ def crowds() -> Iterator[Navigation]:
 
 
 def kept() -> Iterator[Maddpg]:
-    """Each method meets more and more loss, until it breaks."""
+    """Each method meets more and more loss, in the steps that MADDPG needs without any."""
     yield Maddpg("pairs1", "maddpg")
-    rates: dict[Method, tuple[list[float], list[float]]] = {  # on the recipe's own schedule, and every 100 steps
-        "token": ([0.2], [0.2]),
-        "random": ([0.2], [0.2]),
-        "mean": ([0.2], [0.2]),
-        "gain": ([0.1, 0.2, 0.3, 0.4], [0.2, 0.4, 0.6]),
-        "drop": ([0.1, 0.2, 0.4], [0.4, 0.6, 0.7]),
-        "interpolate": ([0.4], [0.4, 0.6, 0.7, 0.8]),
-        "residual": ([0.4, 0.7], [0.2, 0.4, 0.6, 0.7, 0.8, 0.9]),
+    rates: dict[Method, list[float]] = {
+        "token": [0.1, 0.2],
+        "random": [0.1, 0.2],
+        "mean": [0.2],
+        "gain": [0.1, 0.2, 0.3, 0.4, 0.6],
+        "drop": [0.1, 0.2, 0.4, 0.6],
+        "interpolate": [0.4, 0.6],
+        "residual": [0.2, 0.4, 0.6],
     }
-    for method, (own_schedule, every100) in rates.items():
-        for p in own_schedule:
+    for method in rates:
+        for p in rates[method]:
             yield Maddpg("pairs1", method, p)
-        for p in every100:
-            yield Maddpg("pairs1", method, p, every100=True)
 
 
 def heavy_loss() -> Iterator[Maddpg]:
@@ -342,6 +344,11 @@ def heavy_loss() -> Iterator[Maddpg]:
         yield Maddpg(world, "interpolate", p, heavy=True)
         yield Maddpg(world, "drop", p, heavy=True, learning_starts=start_of_drop)
     yield Maddpg("pairs1", "gain", 0.4, heavy=True)
+
+
+def tag_loss() -> Iterator[Maddpg]:
+    yield Maddpg("tag5", "maddpg")
+    yield Maddpg("tag5", "residual", 0.5)
 
 
 def navigation_loss() -> Iterator[Navigation]:
@@ -359,9 +366,9 @@ def navigation_loss() -> Iterator[Navigation]:
 
 EXPERIMENTS: dict[str, list[Maddpg | Navigation]] = {
     experiment.__name__: list(experiment())
-    for experiment in (fig2, fig3, fig4, fig5, fig6, fig7)
+    for experiment in (fig2, fig3, fig4, fig5, fig6, fig7, paper_figures)
     + (motivation, baselines, paper_recipe, scalability, tasks)
-    + (coordination, crowds, kept, heavy_loss, navigation_loss)
+    + (coordination, crowds, kept, heavy_loss, tag_loss, navigation_loss)
 }
 
 
@@ -378,14 +385,22 @@ def jobs_of(experiments: Iterable[str], protocol: Protocol) -> list[Job]:
 
 # 5. Which runs are ours
 
-# Published runs that no experiment makes any more, with their labels.
+# A table of format 1 also holds these, which no experiment makes any more. They are kept, but no verdict rests on them.
 RETIRED = {
-    "pairs1_residual_p0.4_every100_bursts5": "p = 0.4 in bursts of 5",
-    "pairs2_residual_p0.4_every100": "p = 0.4",
-    "tag5_residual_p0.3_every100": "p = 0.3",
-    "tag5_residual_p0.3_every100_nomask": "p = 0.3, with `--update-rule all`",
+    *(f"tag{size}_fixed{side}" for size in (3, 4, 5) for side in ("predators", "prey")),
+    *(f"pairs1_{method}_p0.2_every100" for method in ("gain", "mean", "random", "residual", "token")),
+    *(f"pairs1_{method}_p{p}_every100" for method in ("drop", "gain", "interpolate", "residual") for p in (0.4, 0.6)),
+    *(f"pairs1_{method}_p0.7_every100" for method in ("drop", "interpolate", "residual")),
+    "pairs1_interpolate_p0.8_every100",
+    "pairs1_residual_p0.7",
+    "pairs1_residual_p0.8_every100",
+    "pairs1_residual_p0.9_every100",
+    "pairs1_residual_p0.4_every100_bursts5",
+    "pairs2_residual_p0.4_every100",
+    "tag5_residual_p0.3_every100",
+    "tag5_residual_p0.3_every100_nomask",
 }
-NAMES = {job.name for job in jobs_of(EXPERIMENTS, PROTOCOLS["full"]) if job.script != "play"} | RETIRED.keys()
+NAMES = {job.name for job in jobs_of(EXPERIMENTS, PROTOCOLS["full"]) if job.script != "play"} | RETIRED
 
 # The flags that say which run a folder holds. The others' defaults have changed since folders of format 1 were made.
 DEFINING = set(
@@ -406,7 +421,7 @@ def differences(name: str, settings: dict[str, Any], is_format_1: bool) -> str:
             return f"ours is a run of {job.script}.py"
         ours = job.settings()
         ours_as_stored = dataclasses.asdict(ours)
-        may_differ = {"num_seeds", "fast_matmul", "against"}  # the opponents are a part of the world's name
+        may_differ = {"num_seeds", "fast_matmul"}
         if is_format_1:
             may_differ |= ours_as_stored.keys() - DEFINING
         theirs = settings | {flag: ours_as_stored[flag] for flag in may_differ & ours_as_stored.keys()}

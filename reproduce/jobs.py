@@ -78,15 +78,6 @@ def log_of(job: Job, root: Path) -> Path:
     return root / "logs" / (job.name.replace("/", "_") + ".log")
 
 
-def fingerprint(job: Job, root: Path) -> str:
-    """The scores of a job's inputs. Other opponents under the same names would have other scores."""
-    scores = []
-    for name in job.inputs():
-        summary = json.loads((root / name / "summary.json").read_text())
-        scores.append(summary["eval"])
-    return str(scores)
-
-
 def state_of(job: Job, root: Path) -> str:
     """The state of a job whose inputs are done."""
     if job.script == "play":
@@ -104,8 +95,6 @@ def state_of(job: Job, root: Path) -> str:
     changed = runlog.differences(stored_flags, args, extending=False)
     if changed:
         return f"its folder has other settings ({changed}). Move it away, or choose another --out."
-    if job.inputs() and (root / f"{job.name}.opponents").read_text() != fingerprint(job, root):
-        return "it was scored against other opponents. Move its folder away."
 
     if not (folder / "summary.json").exists():
         return TO_DO
@@ -212,8 +201,6 @@ def work(job: Job, root: Path, gpu: str | None = None) -> None:
         sys.argv = ["play.py", *job.flags]
         runlog.cli(store_scores, play.Args)
         return
-    if job.inputs():
-        (root / f"{job.name}.opponents").write_text(fingerprint(job, root))
     sys.argv = [job.script, *job.flags, "--run-dir", job.name, "--resume"]
     runpy.run_module(job.script, run_name="__main__", alter_sys=True)
     keep_only_policy(root / job.name)
