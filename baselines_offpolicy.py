@@ -315,11 +315,6 @@ def gated_losses(learner: Learner, batch: Batch) -> tuple[Tensor, Tensor]:
 # The learner
 
 
-def target_of(net: nn.Module) -> nn.Module:
-    """A copy that no gradient moves."""
-    return copy.deepcopy(net).requires_grad_(False)
-
-
 class Learner(informarl.Learner):
     """Adds target networks, and a ring of episodes as they arrived. Its `moments` are those of the rewards."""
 
@@ -341,8 +336,8 @@ class Learner(informarl.Learner):
 
     def __init__(self, args: Args) -> None:
         super().__init__(args)
-        self.target_net = target_of(self.actor.net)
-        self.target_critic = target_of(self.critic)
+        self.target_net = copy.deepcopy(self.actor.net).requires_grad_(False)  # copies that no gradient moves
+        self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
 
         world = informarl.example_world(args)
         example = world.observe()

@@ -35,8 +35,23 @@ INPUTS = {"Global": "rmappo", "Local": "local", "Nearest 1": "nearest1", "Neares
 METHODS = ("residual", "gain", "interpolate", "drop", "mean", "random", "token")
 METHOD_AND_RATE = rf"(?P<method>{'|'.join(METHODS)})_p(?P<p>0\.\d+)"
 HEAVY = re.compile(rf"(?P<world>pairs\d+)_heavy_{METHOD_AND_RATE}")
-SWEPT = re.compile(rf"pairs1_{METHOD_AND_RATE}(?P<schedule>_every100|)")
-SCHEDULES = {"": "the recipe's own", "_every100": "every 100 steps"}  # of updates, by the ending of a name
+SWEPT = re.compile(rf"pairs1_{METHOD_AND_RATE}")
+
+# The reward that the InforMARL slides give for a policy trained with 3 agents, by the number that it is tested with.
+SLIDES = {3: 63.2, 7: 61.2, 10: 58.6, 15: 53.2}
+
+# What each group of claims says. A claim's words begin with its group's key.
+TOPICS = {
+    "Fig. 2": "With pre-training, IA-MARL matches lossless MADDPG up to p = 0.3, and it always beats DDPG",
+    "Fig. 3": "The larger the team, the less loss it bears",
+    "Fig. 4": "It needs both the mask and a good imputer",
+    "Fig. 5": "It beats dropping incomplete steps, except with one pair at p = 0.1",
+    "Fig. 6": "GAIN beats random values and a token",
+    "RMAPPO": "RMAPPO needs global input",
+    "Sample complexity": "InforMARL learns as soon as RMAPPO, and sooner than the other baselines",
+    "Transfer": "A policy does as well in a team of another size",
+    "Other tasks": "On Coverage, Formation and Line it is as quick as RMAPPO",
+}
 
 # The run that Fig. 7 times in each world.
 TIMED = {world: f"{world}_gain_p0.1_pre10000" for world in ("pairs1", "tag3", "tag4")}
@@ -123,16 +138,15 @@ def heavy_loss(results: Results) -> dict[tuple[str, float], dict[str, str]]:
     return dict(sorted(rows.items()))
 
 
-def sweep(results: Results) -> dict[tuple[str, str], dict[float, Share]]:
-    """With one pair: for each method and schedule, the share kept at each loss rate."""
+def sweep(results: Results) -> dict[str, dict[float, Share]]:
+    """With one pair: for each method, the share kept at each loss rate."""
     if "pairs1_maddpg" not in results:
         return {}
-    lines: dict[tuple[str, str], dict[float, Share]] = defaultdict(dict)
+    lines: dict[str, dict[float, Share]] = defaultdict(dict)
     for run in sorted(results):
         name = SWEPT.fullmatch(run)
         if name:
-            line = lines[name["method"], name["schedule"]]
-            line[float(name["p"])] = kept(results[run], results["pairs1_maddpg"])
+            lines[name["method"]][float(name["p"])] = kept(results[run], results["pairs1_maddpg"])
     return dict(lines)
 
 
@@ -160,8 +174,16 @@ def judge(words: str, a: Scores, relation: Relation, b: Scores, slack: float, is
     return Claim(words, first, second, verdict)
 
 
-def ia_marl_claims(results: Results) -> Iterator[Claim]:
-    """The IA-MARL paper's Figs. 2 to 6."""
+def slack_of(lossless: curves.Result, metric: str) -> float:
+    """A tenth of lossless MADDPG's gain. The prey has no floor, so there it is a tenth of the return."""
+    gain = lossless.final[metric].mean()
+    if metric != "prey_return":
+        gain -= floor(lossless)
+    return 0.1 * abs(gain)
+
+
+def ia_marl_claims(results: Results, paper: bool = False) -> Iterator[Claim]:
+    """The IA-MARL paper's Figs. 2 to 6. With `paper`, they are judged on the runs that have its recipe."""
 
     def claim(figure: int, world: str, ours: str, relation: Relation, other: str, as_prey: bool = False) -> Claim:
         words = f"Fig. {figure}. {title(world)}: `{ours}` {relation} `{other}`"
@@ -169,16 +191,14 @@ def ia_marl_claims(results: Results) -> Iterator[Claim]:
         if as_prey:
             words += ", as prey"
             metric = "prey_return"
-        lossless = results.get(f"{world}_maddpg")
-        if lossless is None:
+        prefix = f"{world}_paper" if paper else world
+        names = [f"{prefix}_{method}" for method in ("maddpg", ours, other)]
+        if not all(name in results for name in names):
             return Claim(words)
-        # The slack is a tenth of lossless MADDPG's gain. The prey has no floor, so there it is a tenth of the return.
-        gain = lossless.final[metric].mean()
-        if not as_prey:
-            gain -= floor(lossless)
-        a = final(results, f"{world}_{ours}", metric)
-        b = final(results, f"{world}_{other}", metric)
-        return judge(words, a, relation, b, slack=0.1 * abs(gain))
+        lossless, a, b = (results[name] for name in names)
+        if curves.meets_pool(a) != curves.meets_pool(b):
+            return Claim(words, verdict="scored against unlike opponents")
+        return judge(words, a.final[metric], relation, b.final[metric], slack_of(lossless, metric))
 
     # Fig. 2: pre-training lets GAIN match lossless MADDPG up to p = 0.3. Without any, it does so only at 0.1.
     for p in 0.1, 0.2, 0.3, 0.4:
@@ -246,25 +266,39 @@ def timing_claims(results: Results) -> Iterator[Claim]:
     yield exceeds("Fig. 7. From 2 agents to 5, MADDPG's time grows faster than GAIN's", maddpg_growth, gain_growth, "times")
 
 
-def informarl_claims(results: Results) -> Iterator[Claim]:
-    def claim(words: str, a: Scores, relation: Relation, b: Scores) -> Claim:
-        """On returns, with a slack of 2%."""
-        if b is None:
-            return Claim(words)
-        return judge(words, a, relation, b, slack=0.02 * abs(b.mean()))
+def judge_return(words: str, a: Scores, relation: Relation, b: Scores) -> Claim:
+    """In navigation, with a slack of 2%."""
+    if b is None:
+        return Claim(words)
+    return judge(words, a, relation, b, slack=0.02 * abs(b.mean()))
 
+
+def motivation_claims(results: Results, paper: bool = False) -> Iterator[Claim]:
+    """InforMARL's motivating experiment. With `paper`, it is judged on the runs that have that recipe."""
+    ending = "_paper" if paper else ""
+    for label, method in INPUTS.items():
+        if label != "Global":
+            a = final(results, f"target3_rmappo{ending}", "return")
+            b = final(results, f"target3_{method}{ending}", "return")
+            yield judge_return(f"RMAPPO: global input beats {label.lower()}", a, "beats", b)
+
+
+def slides_claims(results: Results) -> Iterator[Claim]:
+    """Does the paper's recipe reach the slides' own rewards? Those come without a spread, and are taken as exact."""
+    for tested, reward in SLIDES.items():
+        ours = final(results, "target3_informarl_paper", f"tested{tested}/return")
+        claim = judge_return(f"{tested} agents", ours, "matches", np.array([reward, reward]))
+        yield claim._replace(second=str(reward))
+
+
+def informarl_claims(results: Results) -> Iterator[Claim]:
     def mean_of_curve(run: str) -> Scores:
         """The sooner a method learns, the higher this is."""
         if run not in results:
             return None
         return results[run].curves["return"].mean(1)
 
-    # The motivating experiment.
-    for label, method in INPUTS.items():
-        if label != "Global":
-            a = final(results, "target3_rmappo", "return")
-            b = final(results, f"target3_{method}", "return")
-            yield claim(f"RMAPPO: global input beats {label.lower()}", a, "beats", b)
+    yield from motivation_claims(results)
 
     # InforMARL learns as fast as RMAPPO, which sees everything, and faster than the other baselines.
     for size in 3, 7:
@@ -273,13 +307,14 @@ def informarl_claims(results: Results) -> Iterator[Claim]:
                 relation: Relation = "matches" if method == "rmappo" else "beats"
                 a = mean_of_curve(f"target{size}_informarl_short")
                 b = mean_of_curve(f"target{size}_{method}")
-                yield claim(f"Sample complexity, {size} agents: InforMARL {relation} {label}", a, relation, b)
+                yield judge_return(f"Sample complexity, {size} agents: InforMARL {relation} {label}", a, relation, b)
 
     # A policy trained with a team of another size does as well as one trained at, or nearest to, the tested size.
     for tested, other, nearest in (3, 10, 3), (7, 3, 7), (10, 3, 10), (15, 3, 10):
         a = final(results, f"target{other}_informarl", f"tested{tested}/return")
         b = final(results, f"target{nearest}_informarl", f"tested{tested}/return")
-        yield claim(f"Transfer to {tested} agents: training with {other} matches training with {nearest}", a, "matches", b)
+        words = f"Transfer to {tested} agents: training with {other} matches training with {nearest}"
+        yield judge_return(words, a, "matches", b)
 
     # On the other tasks, InforMARL trained with 3 agents is as quick as RMAPPO trained at the tested size.
     for task in TASKS:
@@ -288,4 +323,40 @@ def informarl_claims(results: Results) -> Iterator[Claim]:
             a = final(results, f"{task}3_informarl", f"tested{size}/completion_time")
             b = final(results, f"{world}_rmappo", "completion_time")
             slack = 0 if b is None else 0.1 * b.mean()
-            yield judge(f"{title(world)}: InforMARL matches RMAPPO's time", a, "matches", b, slack, is_time=True)
+            yield judge(f"Other tasks. {title(world)}: InforMARL matches RMAPPO's time", a, "matches", b, slack, is_time=True)
+
+
+def level_rivals(results: Results) -> dict[str, list[str]]:
+    """Where a simple rival is shown to match or beat a learnt method: for each such finding, the settings where it holds."""
+    found = defaultdict(list)
+
+    def compare(finding: str, where: str, rival: str, method: str, lossless: str = "") -> None:
+        a, b = final(results, rival, "return"), final(results, method, "return")
+        if not lossless:
+            claim = judge_return("", a, "matches", b)
+        elif lossless in results:
+            claim = judge("", a, "matches", b, slack_of(results[lossless], "return"))
+        else:
+            return
+        if claim.verdict == "reproduced":
+            found[finding].append(where)
+
+    for rival in "drop", "interpolate", "token", "mean", "random":
+        for world, pairs, pretraining in ("pairs1", "1 pair", ""), ("pairs2", "2 pairs", "_pre10000"):
+            for p in 0.1, 0.2, 0.4, 0.6:
+                runs = f"{world}_{rival}_p{p}", f"{world}_gain_p{p}{pretraining}", f"{world}_maddpg"
+                compare(f"`{rival}` does as well as GAIN", f"{pairs} at p = {p}", *runs)
+    for world, p in heavy_loss(results):
+        runs = f"{world}_heavy_interpolate_p{p}", f"{world}_heavy_residual_p{p}", f"{world}_heavy_maddpg"
+        where = f"{title(world).split(', ')[1]} at p = {p}"
+        compare("`interpolate` does as well as our `residual`", where, *runs)
+    for label, method in (INPUTS | {"EMP": "emp"}).items():
+        if label != "Global":
+            words = "EMP" if label == "EMP" else f"RMAPPO with {label.lower()} input"
+            compare(
+                "With 3 agents on Target, these end level with InforMARL",
+                words,
+                f"target3_{method}",
+                "target3_informarl_short",
+            )
+    return found

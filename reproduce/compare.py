@@ -18,7 +18,7 @@ from reproduce.curves import Result, Results
 
 HEADER = ["Run", "Seeds", "Steps", "Mean", "IQM", "P(yours better)", "Verdict", "Not alike in"]
 LEGEND = (
-    "The score is the return on fresh episodes, and in tag the predators'. Mean comes with its 95% interval over seeds. "
+    "The score is the return on the test episodes, and in tag the predators'. Mean comes with its 95% interval over seeds. "
     "IQM, the interquartile mean, leaves out the best and the worst quarter of the seeds. P(yours better) is the "
     "probability of improvement: the chance that a seed of yours beats a seed of that row, with a tie counted as half. "
     "The verdict is from Welch's 95% interval for the difference of the means. The last column names what makes a "
@@ -153,8 +153,10 @@ def against(yours: Method, ours: Method) -> list[str]:
         unlike.append("steps")
     if loss_of(yours.run) != loss_of(ours.run):
         unlike.append(f"loss ({loss_of(ours.run)})")
-    if ours.run.world.startswith("tag"):
-        unlike.append("opponents, unless one run_all.sh trained those of both")
+    if ours.run.world.startswith("tag") and not (curves.meets_pool(yours.run) and curves.meets_pool(ours.run)):
+        unlike.append("opponents")
+    if curves.FIXED_TEST not in yours.run.final or curves.FIXED_TEST not in ours.run.final:
+        unlike.append("test episodes")
     if ours.run.world.startswith(("pairs", "tag")) and curves.HAS_RECIPE not in ours.run.final:
         unlike.append("recipe (earlier defaults)")
     if (curves.LEARNT in yours.run.final) != (curves.LEARNT in ours.run.final):

@@ -1,6 +1,6 @@
 """Per-seed results, read from run folders or from the compact table curves.csv, and their statistics.
 
-The table has a row for each run, metric and seed. `final` is the score on fresh episodes once training has ended, and
+The table has a row for each run, metric and seed. `final` is the score on the test episodes once training has ended, and
 `curve` the scores along the way, parted by spaces; a run's row `global_step` says when those were taken.
 One row of a run may also have `settings`: its script and flags, as JSON.
 """
@@ -31,6 +31,7 @@ OUR_WORLD = re.compile(rf"(pairs|tag|{'|'.join(envs.TASKS)})\d+")
 FORMULA_SIGNS = ("=", "+", "-", "@")
 HAS_RECIPE = "has_recipe"  # a metric that marks an IA-MARL run. One without it was made before ia_marl.py had recipes.
 LEARNT = "learnt_assignment"  # likewise, a run in which the network chose each agent's place, and no rule did
+FIXED_TEST = "fixed_test"  # likewise, a run that was scored on the episodes that all runs share
 
 
 class Result(NamedTuple):
@@ -56,11 +57,12 @@ def world_of(settings: dict[str, Any]) -> str:
         world = f"pairs{settings['num_pairs']}"
     elif settings["env_id"] == "tag":
         world = f"tag{settings['num_predators']}"
-        # A score in tag depends on the opponents, so only those of run_all.sh leave the name as it is.
+        # A score in tag depends on the opponents, so only ours leave the name as it is. Those are the pool or, in a
+        # folder of format 1, two runs that run_all.sh made. `meets_pool` tells the two apart.
         opponents = [Path(path.removesuffix("/policy.pt")).name for path in settings["against"]]
-        if not opponents:
+        if not opponents and not settings["pool"]:
             world += " self-play"
-        elif opponents != [f"{world}_fixedpredators", f"{world}_fixedprey"]:
+        elif opponents and opponents != [f"{world}_fixedpredators", f"{world}_fixedprey"]:
             world += " against " + " and ".join(opponents)
     elif settings["env_id"] in envs.TASKS:
         world = f"{settings['env_id']}{settings['num_agents']}"
@@ -106,10 +108,16 @@ def has_lookahead(result: Result) -> bool:
     return applies and settings.get("lookahead", "none") != "none"
 
 
+def meets_pool(result: Result) -> bool:
+    """Whether a run of tag was scored against the project's pool of opponents."""
+    settings = result.settings or {}
+    return bool(settings.get("pool")) and not settings.get("against")
+
+
 def world_in_name(run: str) -> str:
     """The world of one of our runs."""
     world = run.split("_")[0]
-    return f"{world} self-play" if "fixed" in run else world  # tag's fixed opponents are scored against each other
+    return f"{world} self-play" if "fixed" in run else world  # format 1's opponents were scored against each other
 
 
 def as_yours(run: str, reason: str) -> str:
@@ -167,6 +175,8 @@ def read_folder(folder: Path) -> Result:
         final[HAS_RECIPE] = [1]
     if settings["env_id"] in envs.TASKS[1:] and settings["assignment"] == "learnt":
         final[LEARNT] = [1]
+    if summary.get("test_seed") == envs.TEST_SEED:
+        final[FIXED_TEST] = [1]
 
     # The paper's Fig. 7 gives the time of each part for 1,000 episodes, which are 25,000 steps.
     training_seconds = sum(seconds for part, seconds in summary["time"].items() if part != "evaluating")

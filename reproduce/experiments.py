@@ -424,6 +424,8 @@ def differences(name: str, settings: dict[str, Any], is_format_1: bool) -> str:
         may_differ = {"num_seeds", "fast_matmul"}
         if is_format_1:
             may_differ |= ours_as_stored.keys() - DEFINING
+        if is_format_1 and name.startswith("pairs") and settings["total_timesteps"] == MORE_STEPS:
+            may_differ.add("total_timesteps")  # that learner was slower, and every such run had this length
         theirs = settings | {flag: ours_as_stored[flag] for flag in may_differ & ours_as_stored.keys()}
         del theirs["script"]
         found.append(runlog.differences(theirs, ours, extending=False))

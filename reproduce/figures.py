@@ -200,24 +200,17 @@ def draw_kept(results: Results) -> Figure | None:
     sweep = claims.sweep(results)
     if not sweep:
         return None
-    figure = Figure(figsize=(11, 4), layout="constrained")
-    for axes, schedule in zip(figure.subplots(1, 2, sharey=True), claims.SCHEDULES, strict=True):
-        for k, method in enumerate(claims.METHODS):
-            if (method, schedule) not in sweep:
-                continue
-            points = {0.0: curves.Share(1, 1, 1)} | sweep[method, schedule]  # with nothing lost, every method is MADDPG
+    figure = Figure(figsize=(6.5, 4), layout="constrained")
+    axes = figure.subplots()
+    for k, method in enumerate(claims.METHODS):
+        if method in sweep:
+            points = {0.0: curves.Share(1, 1, 1)} | sweep[method]  # with nothing lost, every method is MADDPG
             rates = np.array(list(points)) + 0.004 * (k - 3)  # a little apart, so that no bar hides another
             share, low, high = 100 * np.array(list(points.values())).T
             axes.errorbar(rates, share, [share - low, high - share], label=method, capsize=2, **style(k))
-        axes.axhline(90, color=GREY, linestyle=":", linewidth=1)
-        axes.set(
-            title=f"Schedule of updates: {claims.SCHEDULES[schedule]}",
-            xlabel="Share of records lost, p",
-            ylabel=f"Gain kept, % ({claims.seeds(results, 'pairs1_maddpg')} seeds)",
-            xlim=(-0.03, 0.93),
-        )
-        if axes.containers:
-            axes.legend(fontsize=8, loc="lower left", ncols=2)
+    axes.axhline(90, color=GREY, linestyle=":", linewidth=1)
+    axes.set(xlabel="Share of records lost, p", ylabel=f"Gain kept, % ({claims.seeds(results, 'pairs1_maddpg')} seeds)")
+    axes.legend(fontsize=8, loc="lower left", ncols=2)
     return figure
 
 

@@ -31,6 +31,7 @@ import psutil
 import torch
 import tyro
 
+import envs
 import ia_marl
 import play
 import runlog
@@ -98,9 +99,11 @@ def state_of(job: Job, root: Path) -> str:
 
     if not (folder / "summary.json").exists():
         return TO_DO
-    diverged = json.loads((folder / "summary.json").read_text())["diverged"]
-    if diverged:
-        return f"seeds {diverged} diverged."
+    summary = json.loads((folder / "summary.json").read_text())
+    if summary["diverged"]:
+        return f"seeds {summary['diverged']} diverged."
+    if summary.get("test_seed") != envs.TEST_SEED:
+        return "it was scored on other episodes than the fixed test. Move its folder away."
     return DONE if (folder / "policy.pt").exists() else TO_DO
 
 
@@ -126,16 +129,14 @@ def not_in_table(jobs: list[Job], table: Path) -> list[Job]:
 
     def is_held(job: Job) -> bool:
         run, _, test = job.name.partition("/")  # a test is named RUN/tested15
-        if run not in results:
+        if run not in results or curves.FIXED_TEST not in results[run].final:
             return False
         if test:
             return f"{test}/return" in results[run].final and is_held(by_name[run])
         flags = dict(results[run].settings or {})
         flags.pop("code", None)
-        # A run from a table of format 1 names no script, and too few of its settings to tell.
         if flags.pop("script", None) != job.script:
             return False
-        flags = runlog.migrate(flags, job.script, 2, table)  # a later table lacks no flag, so this leaves it as it is
         return not runlog.differences(flags, job.settings(), extending=False)
 
     by_name = {job.name: job for job in jobs}

@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
+import envs
 import runlog
 from reproduce import claims, compare, curves, experiments, figures
 from reproduce.claims import final, plus_minus, seeds, title, with_range
@@ -17,9 +18,10 @@ NAVIGATION = {"return": ".1f", "completion_time": ".3f", "collisions_per_agent":
 CROWD = "target15_informarl_crowd"
 EARLIER_SETTINGS = (
     "both learning rates 0.003 (but 0.01, with noise 0.3, for DDPG on speaker-listener), a discount of 0.95, batches of 1024,"
-    " the paper's slowed schedule unless marked as every 100 steps, observations as they come, weights as `nn.Linear` draws"
-    " them, and GAIN as in the paper, with 4,000 pre-training episodes unless marked otherwise"
+    " the paper's slowed schedule, observations as they come, weights as `nn.Linear` draws them, and GAIN as in the paper."
+    " In tag each seed met opponents of its own, and not the pool"
 )
+VERDICTS = ("reproduced", "not reproduced", "undecided")
 
 
 # Tables
@@ -44,10 +46,51 @@ def kept_cell(results: Results, run: str, lossless: str) -> str:
     return with_range(claims.kept(results[run], results[lossless]), ".0%")
 
 
-def verdict_table(rows: list[claims.Claim]) -> str:
+def verdict_table(rows: list[claims.Claim], under_paper: Iterable[claims.Claim]) -> str:
+    """The last column has the verdicts under the paper's own recipe. It is left out if there are none."""
     counts = Counter(row.verdict for row in rows)
     tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
-    return f"Of {len(rows)} claims: {tally}.\n\n" + table(["Claim", "First (seeds)", "Second (seeds)", "Verdict"], rows)
+    header = ["Claim", "First (seeds)", "Second (seeds)", "Verdict"]
+    paper = {claim.words: claim.verdict for claim in under_paper if claim.verdict != "not run"}
+    if not paper:
+        return f"Of {len(rows)} claims: {tally}. None has been judged under `--recipe paper`.\n\n" + table(header, rows)
+    with_paper = [[*row, paper.get(row.words, "")] for row in rows]
+    introduction = f"Of {len(rows)} claims: {tally}. The column `paper` gives the verdict under `--recipe paper`."
+    return introduction + "\n\n" + table([*header, "`paper`"], with_paper)
+
+
+def overview_table(results: Results) -> str:
+    """How each group of claims has fared."""
+    all_claims = [*claims.ia_marl_claims(results), *claims.informarl_claims(results)]
+    rows = []
+    for key, topic in claims.TOPICS.items():
+        counts = Counter(claim.verdict for claim in all_claims if claim.words.startswith(key))
+        source = f"[IA-MARL](#ia-marl), {key}" if key.startswith("Fig.") else "[InforMARL](#informarl)"
+        rows.append([source, topic, *(str(counts[verdict]) for verdict in VERDICTS)])
+    return table(["Paper", "What it says", *map(str.capitalize, VERDICTS)], rows)
+
+
+def rivals_list(results: Results) -> str:
+    lines = [f"- {finding}: {'; '.join(places)}." for finding, places in claims.level_rivals(results).items()]
+    return "\n".join(lines) or "None is shown to."
+
+
+def slides_table(results: Results) -> str:
+    rows = [claim for claim in claims.slides_claims(results) if claim.verdict != "not run"]
+    return table(["Tested with", "Our reward (seeds)", "The slides'", "`paper`"], rows)
+
+
+def tag_table(results: Results) -> str:
+    rows = []
+    for size in 3, 4, 5:
+        lossless = f"tag{size}_maddpg"
+        for method in "maddpg", "ddpg", "residual_p0.5":
+            run = f"tag{size}_{method}"
+            if all(name in results and curves.meets_pool(results[name]) for name in (run, lossless)):
+                sides = [cell(results, run, metric) for metric in ("predator_return", "prey_return")]
+                kept = kept_cell(results, run, lossless) if run != lossless else ""
+                rows.append([str(size), f"`{method}`", seeds(results, run), *sides, kept])
+    return table(["Predators", "Method", "Seeds", "As predators", "As prey", "Gain kept"], rows)
 
 
 def heavy_loss_table(results: Results) -> str:
@@ -64,46 +107,22 @@ def heavy_loss_table(results: Results) -> str:
     return table(["World", "p", "Seeds", "MADDPG, no loss", "Floor", *(f"`{method}`" for method in methods)], rows)
 
 
-def retired_table(results: Results) -> str:
-    """With its introduction, since both are left out if there are no such runs."""
-    rows = []
-    for run, loss in experiments.RETIRED.items():
-        world = run.split("_")[0]
-        lossless = f"{world}_maddpg"
-        if run in results and lossless in results:
-            row = [
-                f"{title(world)}, {loss}",
-                seeds(results, run),
-                cell(results, run, claims.main_metric(world)),
-                cell(results, lossless, claims.main_metric(world)),
-                f"{claims.floor(results[lossless]):.1f}",
-                kept_cell(results, run, lossless),
-            ]
-            rows.append(row)
-    if not rows:
-        return ""
-    introduction = "`residual` also met bursts of loss and larger teams, with an update every 100 steps."
-    return introduction + "\n\n" + table(["World", "Seeds", "`residual`", "MADDPG, no loss", "Floor", "Kept"], rows)
-
-
 def sweep_table(results: Results) -> str:
     sweep = claims.sweep(results)
     rates = sorted(set().union(*sweep.values()))
     rows = []
     for method in claims.METHODS:
-        for schedule, words in claims.SCHEDULES.items():
-            if (method, schedule) in sweep:
-                kept = sweep[method, schedule]
-                cells = [with_range(kept[p], ".0%") if p in kept else "" for p in rates]
-                rows.append([f"`{method}`", words, *cells])
-    return table(["Method", "Schedule of updates", *(f"p = {p}" for p in rates)], rows)
+        if method in sweep:
+            kept = sweep[method]
+            rows.append([f"`{method}`", *(with_range(kept[p], ".0%") if p in kept else "" for p in rates)])
+    return table(["Method", *(f"p = {p}" for p in rates)], rows)
 
 
 def imputation_table(results: Results) -> str:
     rows = []
     for p in 0.2, 0.4, 0.6:
-        residual = final(results, f"pairs1_residual_p{p}_every100", "imputation_rmse_observation")
-        gain = final(results, f"pairs1_gain_p{p}_every100", "imputation_rmse_observation")
+        residual = final(results, f"pairs1_residual_p{p}", "imputation_rmse_observation")
+        gain = final(results, f"pairs1_gain_p{p}", "imputation_rmse_observation")
         if residual is not None and gain is not None:
             errors = [plus_minus(curves.interval(x), ".3f") for x in (residual, gain)]
             ratio = curves.kept(residual, gain, floor=0)
@@ -199,39 +218,55 @@ def crowd_table(results: Results) -> str:
 # The page
 
 
-def lookahead_note(results: Results) -> str:
-    """One line that says which of our runs on Target lack the lookahead of today's `tuned` features."""
-    runs = [run for run in results if run.startswith("target") and run not in (CROWD, "target3_informarl_paper")]
-    without = sorted(run for run in runs if not curves.has_lookahead(results[run]))
-    if not without:
+def in_words(chosen: list[str], among: list[str]) -> str:
+    """Name some of a section's runs. A world or an experiment whose runs are all chosen stands for them."""
+    if len(chosen) == len(among):
+        return "all of them"
+    names = []
+    for group in sorted({group_of(run) for run in chosen}):
+        members = sorted(run for run in among if group_of(run) == group)
+        if set(members) <= set(chosen):
+            names.append(f"{group}_*")
+        else:
+            names += [run for run in members if run in chosen]
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def group_of(run: str) -> str:
+    """tag3 for tag3_ddpg, and pairs1_heavy for pairs1_heavy_maddpg."""
+    world, method, *_ = run.split("_")
+    return f"{world}_heavy" if method == "heavy" else world
+
+
+def note(results: Results, runs: list[str], is_outdated: Callable[[curves.Result], bool], words: str) -> str:
+    """One line on those of a section's runs that today's run_all.sh would make otherwise, if there are any."""
+    outdated = [run for run in runs if is_outdated(results[run])]
+    if not outdated:
         return ""
-    which = "These runs on Target" if len(without) == len(runs) else ", ".join(f"`{run}`" for run in without)
-    return f"**{which} had `--lookahead none`.** `bash run_all.sh` now uses the default, which collides less."
+    return f"**Of these runs, {in_words(outdated, runs)} {words}"
+
+
+def lookahead_note(results: Results) -> str:
+    runs = [run for run in results if run.startswith("target") and run != CROWD and not run.endswith("_paper")]
+    words = "on Target had `--lookahead none`.** `bash run_all.sh` uses the default, which collides less."
+    return note(results, runs, lambda run: not curves.has_lookahead(run), words)
 
 
 def rule_note(results: Results) -> str:
-    """One line that says which of our runs on Coverage, Formation and Line had their places picked by the rule."""
     runs = [run for run in results if run.startswith(experiments.TASKS) and "5_" not in run]
-    by_rule = sorted(run for run in runs if curves.LEARNT not in results[run].final)
-    if not by_rule:
-        return ""
-    which = "These runs" if len(by_rule) == len(runs) else ", ".join(f"`{run}`" for run in by_rule)
-    return (
-        f"**{which} had `--assignment rule`,** so a fixed rule did the coordinating, also in the claims above. "
-        "`bash run_all.sh` now leaves it to the networks."
-    )
+    words = "had `--assignment rule`,** so a fixed rule did the coordinating, also in the claims above."
+    return note(results, runs, lambda run: curves.LEARNT not in run.final, words)
 
 
-def settings_note(results: Results) -> str:
-    """One line that says which of our IA-MARL runs were made before recipes, if any were. Heavy loss has no such runs."""
-    runs = [run for run in results if run.startswith(("pairs", "tag")) and "_heavy_" not in run]
-    newer = sorted(run for run in runs if curves.HAS_RECIPE in results[run].final)
-    if len(newer) == len(runs):
-        return ""
-    note = f"**These runs were made with earlier settings:** {EARLIER_SETTINGS}."
-    if newer:
-        note += f" **Settings are mixed here,** since these runs have a recipe: {', '.join(f'`{run}`' for run in newer)}."
-    return note + " `bash run_all.sh` now uses the default recipe."
+def settings_note(results: Results, kinds: tuple[str, ...] = ("pairs", "tag")) -> str:
+    runs = [run for run in results if run.startswith(kinds) and "_heavy_" not in run]
+    words = f"were made with earlier settings:** {EARLIER_SETTINGS}. `bash run_all.sh` uses the default recipe."
+    return note(results, runs, lambda run: curves.HAS_RECIPE not in run.final, words)
+
+
+def episodes_note(results: Results, runs: list[str]) -> str:
+    words = "were scored on other episodes for each seed,** and not on the fixed test. That widens their intervals."
+    return note(results, runs, lambda run: curves.FIXED_TEST not in run.final, words)
 
 
 def page(results: Results, drawn: list[str], smoke: bool) -> str:
@@ -250,14 +285,28 @@ def page(results: Results, drawn: list[str], smoke: bool) -> str:
 
 {warning}
 
-A score is the return per agent on fresh episodes without exploration. Tables give its mean over seeds, with a 95%
-interval. Curves show the same on fewer episodes, and leave out GAIN's pre-training. p is the share of records lost.
+Each paper's claims are split into comparisons of two methods, and [each is judged](#how-a-claim-is-judged) under our
+default recipes. This table counts the verdicts. p is the share of records lost. The sections below give every
+comparison, and say in bold where a run had other settings than `bash run_all.sh` has.
+
+{overview_table(results)}
+
+### Where a simple rival does as well
+
+In each of these, the rival *matches* the learnt method or beats it. `drop` has no imputer, and learns from complete
+steps alone. [The other names](imputers.md) are imputers.
+
+{rivals_list(results)}
+
+## How a claim is judged
+
+A score is the return per agent without exploration, on a test of 500 episodes that are the same for every seed and
+method. Tables give its mean over seeds, with a 95% interval. Curves show the same on 100 other episodes, and leave out
+GAIN's pre-training. In tag each side meets [a pool of five fixed opponents](ia-marl.md#tag).
 
 The *floor* is the score of a listener that ignores messages or, in tag, of random predators against the fixed prey.
 The *gain* is how far MADDPG ends above the floor when nothing is lost. A method that gets half as far *keeps* 50%.
 Such a share comes with Fieller's 95% interval, if the seeds bound it.
-
-## How a claim is judged
 
 Each claim compares two methods. We take Welch's 95% interval for the difference of their means. The claim is
 *reproduced* if the whole interval agrees with it, and *not reproduced* if none of it does. Otherwise it is *undecided*
@@ -268,17 +317,17 @@ One method *beats* another if it scores higher. It *matches* the other if it fal
 completion time. For a return in navigation it is 2%, the widest gap in the InforMARL slides' own table of transfer.
 An undecided *beats* is not reproduced if its whole interval lies within that margin, since the two methods then tie.
 
-Nothing corrects for the number of claims. Two methods meet the same test episodes, seed for seed. Welch's interval
-ignores that, so it errs towards *undecided*.
+Nothing corrects for the number of claims. An interval covers the luck of training, and not the choice of test episodes.
 
 ## Beyond the papers
 
 ### Heavy loss
 
 Each method's column gives the share of the gain that it keeps under the default recipe. No imputer is pre-trained.
-`drop` has none, and learns from complete steps alone. All update equally often. `bash run_all.sh --only
-heavy_loss` makes these runs, of 600,000 steps each. Where two numbers of seeds are given, `drop` and `interpolate`
-have the smaller.
+All update equally often. `bash run_all.sh --only heavy_loss` makes these runs, of 600,000 steps each. Where two numbers
+of seeds are given, `drop` and `interpolate` have the smaller.
+
+{episodes_note(results, [run for run in results if "_heavy_" in run])}
 
 {heavy_loss_table(results)}
 
@@ -286,20 +335,24 @@ have the smaller.
 
 ### Where each method breaks
 
-{settings_note(results)}
+{settings_note(results, ("pairs1",))}
 
 This is the share of the gain that each method keeps with one speaker-listener pair, over {seeds(results, *swept)} seeds.
+Each has the steps that MADDPG needs without loss, so a method that is only slower keeps less. GAIN alone is pre-trained,
+on 4,000 episodes.
 
 {sweep_table(results)}
 
 {show("kept")}
 
 The next table gives the root-mean-square error of the imputed observations. It is measured on fresh episodes, at the
-end of the runs that update every 100 steps.
+end of those runs.
 
 {imputation_table(results)}
 
-{retired_table(results)}
+### Tag against the pool
+
+{tag_table(results)}
 
 ### Crowds
 
@@ -328,7 +381,15 @@ which is higher for a method that learns sooner.
 
 {lookahead_note(results)}
 
-{verdict_table(list(claims.informarl_claims(results)))}
+{episodes_note(results, [run for run in results if run.startswith(envs.TASKS)])}
+
+{verdict_table(list(claims.informarl_claims(results)), claims.motivation_claims(results, paper=True))}
+
+### The paper's recipe
+
+Does `--recipe paper`, trained with 3 agents, match the rewards on the slides?
+
+{slides_table(results)}
 
 ### The motivating experiment
 
@@ -375,14 +436,14 @@ cells are means over {seeds(results, *(f"{task}5_informarl" for task in experime
 {settings_note(results)}
 
 A name says how a run was made. `gain_p0.2_pre10000` imputes with GAIN at p = 0.2, after 10,000 episodes of
-pre-training; without `pre` there are 4,000. `nomask` is the paper's simple-IA-MARL, which learns from every step. On
-the paper's schedule it therefore updates more often. `maddpg` and `ddpg` lose nothing. In tag the score is the predators'.
+pre-training; without `pre` there are 4,000. `nomask` is the paper's simple-IA-MARL, which learns from every step.
+`maddpg` and `ddpg` lose nothing. In tag the score is the predators'.
 
 The paper's text gives no loss rates or pre-training for Figs. 5 and 6, so those are our choice. Methods are compared
-after equal steps, so one that *trails* may only be slower: see whether its curve still rises. The times of Fig. 7 are
-for 1,000 episodes of one seed.
+after equal steps, as many as lossless MADDPG needs to level off. So one that *trails* may only be slower: see whether
+its curve still rises. The times of Fig. 7 are for 1,000 episodes of one seed.
 
-{verdict_table([*claims.ia_marl_claims(results), *claims.timing_claims(results)])}
+{verdict_table([*claims.ia_marl_claims(results), *claims.timing_claims(results)], claims.ia_marl_claims(results, paper=True))}
 
 {show("fig2", "fig3", "fig4", "fig5", "fig6", "fig7")}
 """
@@ -390,7 +451,7 @@ for 1,000 episodes of one seed.
     if yours:
         text += "\n## Your runs\n\n[compare.md](compare.md) judges them against ours.\n\n"
         if settings_note(results):
-            text += "Our IA-MARL curves here have [earlier settings](#ia-marl) than today's defaults.\n\n"
+            text += "Some of our IA-MARL runs have [earlier settings](#ia-marl) than today's defaults.\n\n"
         text += show(*yours)
     return re.sub(r"\n{3,}", "\n\n", text).rstrip() + "\n"  # whatever was left out has left empty lines
 
@@ -423,10 +484,11 @@ def write(inputs: Iterable[str | Path], out: Path, pdf: bool = False, outdated: 
 
     ours = {run: result for run, result in results.items() if run in experiments.NAMES}
     yours = {run: result for run, result in results.items() if run not in ours}
+    current = {run: result for run, result in ours.items() if run not in experiments.RETIRED}
     smoke = any(result.final.get("eval_episodes", [100])[0] < 100 for result in ours.values())  # --quick has 10
 
     drawn = figures.draw_all(results, list(yours))
-    pages = {"curves.csv": curves.as_table(results), "results.md": page(ours, list(drawn), smoke)}
+    pages = {"curves.csv": curves.as_table(results), "results.md": page(current, list(drawn), smoke)}
     if yours:
         tables = compare.tables(ours, yours)
         pages["compare.md"] = f"<!-- {SIGNATURE} -->\n{compare.as_markdown(tables)}"
