@@ -666,6 +666,20 @@ def one_seed(agents: Agents, k: int) -> Agents:
     return alone
 
 
+def each_seed(agents: Agents) -> list[Agents]:
+    """Those copies, once we have seen that they act as the agents do."""
+    teams = [one_seed(agents, k) for k in range(agents.args.num_seeds)]
+    together = runlog.take_probe(partial(probe_policy, agents))["policy"]  # (N, A, S * 8)
+    with torch.device("cpu"):
+        apart = [runlog.take_probe(partial(probe_policy, team))["policy"] for team in teams]
+    if not torch.allclose(torch.cat(apart, 2), together, atol=1e-3, equal_nan=True):
+        raise UserError(
+            "A copy of one seed's agents acts otherwise than they do, so it cannot be scored. Keep all that `act` reads "
+            "in a stacked.MLP or an nn.Buffer, with one seed's rows after another's."
+        )
+    return teams
+
+
 def fixed_policies(args: Args, opponents: list[Agents], k: int) -> list[envs.Policy]:
     """Whom seed k meets in tag: seed k of the `opponents` of --against, or else all of the pool."""
     if opponents:
@@ -681,7 +695,7 @@ def evaluate(
 ) -> tuple[envs.Scores, envs.Scores]:
     """Each seed's scores without exploration, and the world's yardsticks. All come from the very same episodes."""
     args = agents.args
-    teams = [one_seed(agents, k) for k in range(args.num_seeds)]
+    teams = each_seed(agents)
 
     def returns(policy: envs.Policy) -> Annotated[Tensor, "1 N"]:
         with runlog.seeded(seed):

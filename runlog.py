@@ -388,8 +388,8 @@ def migrate(settings: dict[str, Any], script: str, version: int, source: Path) -
         settings = {"assignment": "rule" if by_rule else "learnt"} | settings
     if version <= 2 and script != "ia_marl" and settings["env_id"] == "target" and settings["features"] == "tuned":
         settings = {"lookahead": "none"} | settings
-    if version <= 3 and script == "ia_marl" and settings["env_id"] == "tag":
-        settings = {"pool": False} | settings
+    if version <= 3 and script == "ia_marl":
+        settings = {"pool": settings["env_id"] != "tag"} | settings  # elsewhere the flag does nothing
     if version == 1 and script == "ia_marl":
         added = {
             "recipe": "paper",  # it had the paper's batch, schedule and equations

@@ -855,18 +855,20 @@ def test_the_same_seed_gives_the_same_numbers_however_often_it_is_evaluated(tmp_
 
 
 def test_tag_s_scores_match_a_hand_sum_with_seed_k_against_seed_k():
-    args, env = ia_marl.Args(env_id="tag", num_seeds=2, hidden_size=8), envs.Tag(2 * 40)
+    args, env = ia_marl.Args(env_id="tag", num_seeds=2, hidden_size=8, pool=False), envs.Tag(40)
     ours, hunters, hunted = (ia_marl.Agents(args, env.obs_sizes, env.action_sizes, env.discrete) for _ in range(3))
 
     def totals(predators, prey):
-        actors = [plain((prey if row % 4 == 3 else predators).actor, row) for row in range(8)]
-        torch.manual_seed(7)
-        obs, total = env.reset(), 0
-        for _ in range(25):
-            seeds = [[actors[4 * s + i](obs[i, :, 40 * s : 40 * s + 40].T).tanh().T for i in range(4)] for s in range(2)]
-            obs, reward = env.step(torch.cat([torch.stack(actions) for actions in seeds], 2).detach())
-            total += reward
-        return total.view(4, 2, 40).mean(2)
+        by_seed = []
+        for s in range(2):
+            actors = [plain((prey if i == 3 else predators).actor, 4 * s + i) for i in range(4)]
+            torch.manual_seed(7)  # both seeds meet the same layouts
+            obs, total = env.reset(), 0
+            for _ in range(25):
+                obs, reward = env.step(torch.stack([actors[i](obs[i].T).tanh().T for i in range(4)]).detach())
+                total += reward
+            by_seed.append(total.mean(1))
+        return torch.stack(by_seed, 1)
 
     for opponents, predator, prey in [
         ([], totals(ours, ours)[0], totals(ours, ours)[3]),
@@ -879,6 +881,68 @@ def test_tag_s_scores_match_a_hand_sum_with_seed_k_against_seed_k():
         assert predator.any()
     hunted.target_actor.flat[3] = torch.nan  # seed 0's prey has diverged, so nobody can be scored against it
     assert ia_marl.evaluate(ours, [hunters, hunted], 4, seed=7)[0]["predator_return"].isnan().tolist() == [True, False]
+
+
+def test_every_seed_meets_the_whole_pool_as_it_would_meet_the_runs_that_made_it(tmp_path, monkeypatch):
+    from reproduce import make_pool
+
+    env = envs.Tag(1)
+    args = ia_marl.Args(env_id="tag", num_seeds=2, hidden_size=8)
+    ours, hunters, hunted = (ia_marl.Agents(args, env.obs_sizes, env.action_sizes, env.discrete) for _ in range(3))
+    for agents in hunters, hunted:
+        agents.moments.learn(1 + 2 * torch.randn(2, 50, 4 * 16))
+    monkeypatch.setattr(envs, "pool_file", lambda _: tmp_path / "pool.pt")
+    torch.save([make_pool.member(hunters, hunted, k) for k in range(2)], tmp_path / "pool.pt")
+
+    scores, _ = ia_marl.evaluate(ours, [], 200, seed=7)
+    for k in range(2):
+        one = ia_marl.one_seed(ours, k)
+        against = [ia_marl.evaluate(one, [ia_marl.one_seed(x, j) for x in (hunters, hunted)], 200, 7)[0] for j in range(2)]
+        for name in "predator_return", "prey_return":
+            first, second = (row[name].item() for row in against)
+            assert abs(first - second) > 0.5 or name == "predator_return"
+            assert scores[name][k].item() == pytest.approx((first + second) / 2, abs=0.2)  # the pool has half precision
+
+
+@pytest.mark.parametrize("size", [3, 4, 5])
+def test_the_shipped_pool_has_learnt_both_sides_of_tag(size):
+    pool, env = envs.load_pool(size), envs.Tag(200, size)
+
+    def catches(predators, prey):
+        torch.manual_seed(0)
+        return envs.play(env, envs.sides(predators, prey)).rewards[:, :, 0].sum(1).mean()
+
+    def random(obs):
+        return 2 * torch.rand(size + 1, 2, 200) - 1
+
+    assert len(pool) == 5
+    for member in pool:
+        assert catches(member, random) > 5 * catches(random, random)
+        assert catches(member, member) < 0.7 * catches(member, random)
+
+
+def test_a_policy_scores_the_same_in_any_place_among_any_number_of_seeds():
+    env = envs.SpeakerListener(1)
+    three, one = (ia_marl.Agents(ia_marl.Args(num_seeds=S), env.obs_sizes, env.action_sizes, env.discrete) for S in (3, 1))
+    three.target_actor.flat[4:] = one.target_actor.flat
+    scores, yardsticks = ia_marl.evaluate(three, [], 30, envs.TEST_SEED)
+    alone, _ = ia_marl.evaluate(one, [], 30, envs.TEST_SEED)
+    assert scores["return"][2] == alone["return"][0] != scores["return"][0]
+    assert all(len(set(values.tolist())) == 1 for values in yardsticks.values())
+
+
+def test_a_policy_that_a_copy_would_not_repeat_is_not_scored():
+    class Hidden(ia_marl.Agents):
+        offset = 0
+
+        def act(self, obs, explore=False):
+            return super().act(obs + self.offset, explore)
+
+    env = envs.SpeakerListener(1)
+    agents = Hidden(ia_marl.Args(), env.obs_sizes, env.action_sizes, env.discrete)
+    agents.offset = 1
+    with pytest.raises(envs.UserError, match="acts otherwise"):
+        ia_marl.evaluate(agents, [], 5, 0)
 
 
 def test_the_yardsticks_bracket_what_communication_is_worth():

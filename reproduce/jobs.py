@@ -153,17 +153,22 @@ def rough_seconds(job: Job) -> float:
     args = job.settings()
     if isinstance(args, play.Args):
         return 1 + args.episodes * (args.num_agents or 1) / 1000
+    steps = int(args.total_timesteps or 0)  # experiments.py states the length of every IA-MARL run
     if isinstance(args, ia_marl.Args):
         agents = args.num_predators + 1 if args.env_id == "tag" else 2 * args.num_pairs
-        microseconds = 25 * agents
+        microseconds = 15 * agents**1.6  # each critic reads every agent
+        if args.lossy and args.imputer not in ia_marl.WITHOUT_NETWORK and args.update_rule != "drop":
+            microseconds += 12 * agents
+        if args.recipe == "paper":
+            microseconds *= 1.3
+        steps += (args.pretrain_episodes or 0) * envs.EPISODE_LENGTH
     else:
         microseconds = 50 * args.num_agents
         if args.gru or job.script != "informarl":
             microseconds *= 2
         if args.recipe == "paper":
             microseconds *= 4
-    steps = args.num_seeds * int(args.total_timesteps or 0)  # experiments.py states the length of every IA-MARL run
-    return 1 + steps * microseconds / 1e6
+    return 1 + args.num_seeds * steps * microseconds / 1e6
 
 
 def gigabytes(job: Job) -> int:

@@ -364,7 +364,7 @@ def test_each_method_trains_resumes_exactly_plays_and_transfers_if_it_can(tmp_pa
     assert (args.features, args.gamma) == (recipe, informarl.RECIPES[recipe].gamma)
     monkeypatch.setattr(envs, "EPISODE_LENGTH", 5)  # to save time
     scores = script(algo).train(args)["eval"]
-    assert play.score(play.Args(whole, episodes=5, seed=informarl.stream(args, 0, "score"))) == scores
+    assert play.score(play.Args(whole, episodes=5)) == scores
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(runlog.Run, "tick", lambda *given: (signal.raise_signal(signal.SIGTERM), tick(*given)))

@@ -24,6 +24,7 @@ import play
 import plot
 import runlog
 import stacked
+from reproduce import curves
 
 ROOT = Path(__file__).parents[1]
 FORMAT1 = Path(__file__).parent / "format1"  # folders written by commit f8ff7bd, and what that commit made of them
@@ -67,7 +68,7 @@ def test_a_folder_of_format_1_acts_plots_and_resumes_as_it_did(name, monkeypatch
 @pytest.mark.parametrize("name, longer", [("informarl", "600"), ("rule", "2100")])
 def test_an_informarl_folder_of_format_1_scores_as_it_did_and_resumes(name, longer, monkeypatch):
     shutil.copytree(FORMAT1 / name, "a")
-    assert play.score(play.Args("a", episodes=10))["return"] == pytest.approx(EXPECTED[name]["return"], abs=1e-3)
+    assert play.score(play.Args("a", episodes=10, seed=0))["return"] == pytest.approx(EXPECTED[name]["return"], abs=1e-3)
     command(informarl.main, f"informarl.py --resume --run-dir a --total-timesteps {longer}", monkeypatch)
     assert table("a")[-1]["global_step"] == longer
 
@@ -124,6 +125,25 @@ def test_tag_s_opponents_stay_with_the_run(short_episodes, monkeypatch):
 
     torch.save(torch.load("moved/checkpoint.pt") | {"diverged": [1]}, "moved/checkpoint.pt")
     assert refused(run("ia_marl", f"{tag} --against moved"), "Seeds [1] of the opponents in moved diverged")
+
+
+def test_tag_meets_the_pool_unless_the_run_is_older_or_its_size_has_none(short_episodes, capsys):
+    tag = "--env-id tag --p-missing 0 --total-timesteps 250"
+    run("ia_marl", f"{tag} --run-dir pool")
+    run("ia_marl", f"{tag} --no-pool --run-dir alone")
+    self_play = play.score(play.Args("pool", against=("pool",), episodes=50))
+    assert play.score(play.Args("alone", episodes=50)) == self_play != play.score(play.Args("pool", episodes=50))
+
+    old = torch.load("pool/checkpoint.pt") | {"format_version": 1}
+    del old["args"]["pool"]
+    Path("old").mkdir()
+    torch.save(old, "old/checkpoint.pt")
+    assert play.score(play.Args("old", episodes=50)) == self_play
+
+    run("ia_marl", f"{tag} --num-predators 2 --run-dir two")
+    assert "this run has --no-pool" in capsys.readouterr().err
+    worlds = [curves.read_folder(Path(name)).world for name in ("pool", "alone", "two")]
+    assert worlds == ["tag3", "tag3 self-play", "tag2 self-play"]
 
 
 # Added networks

@@ -282,7 +282,7 @@ def test_short_training_episodes_count_their_own_steps_and_are_scored_whole(tmp_
     summary = train(tmp_path, CrowdArgs, num_steps=3, total_timesteps=24, eval_every=12)
     assert [row["global_step"] for row in runlog.load_checkpoint(tmp_path)["rows"]] == [12, 24]
     args, (actor,) = play.load_actors(runlog.load_checkpoint(tmp_path), tmp_path)
-    with runlog.seeded(informarl.stream(args, 0, "score")):
+    with runlog.seeded(envs.TEST_SEED):
         world = drawn(dataclasses.replace(args, num_steps=25), 5)
     assert summary["eval"]["return"][0] == informarl.play_greedily(actor, world)["return"].nanmean()
 
@@ -544,7 +544,7 @@ def test_a_short_run_beats_the_slides_transfers_and_needs_its_graph(trained):
 )
 def test_every_task_and_control_trains_and_reloads(tmp_path, short_episodes, recipe, task, information):
     summary = train(tmp_path, recipe, env_id=task, information=information, random_obstacles=True, total_timesteps=20)
-    again = played(tmp_path, episodes=5, seed=informarl.stream(recipe(), 0, "score"))
+    again = played(tmp_path, episodes=5)
     assert again == {name: x[0] for name, x in summary["eval"].items()}
 
 
@@ -936,4 +936,4 @@ def test_a_variant_finds_its_own_flags_when_it_scores_its_run(tmp_path, short_ep
 
     monkeypatch.setattr(informarl, "make_aggregation", lambda args: informarl.Attention(args.graph_width, args.my_heads))
     summary = train(tmp_path, Variant, my_heads=2, total_timesteps=20)
-    assert played(tmp_path, episodes=5, seed=informarl.stream(Args(), 0, "score"))["return"] == summary["eval"]["return"][0]
+    assert played(tmp_path, episodes=5)["return"] == summary["eval"]["return"][0]

@@ -33,4 +33,4 @@ def test_there_is_no_import_cycle_and_nothing_imports_the_plot_command():
 def test_an_install_holds_every_module_but_the_benchmark():
     installed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
     assert set(installed["py-modules"]) == SCRIPTS.keys() - {"bench"}
-    assert installed["packages"] == ["reproduce"]
+    assert installed["packages"] == ["reproduce", "tag_pool"]

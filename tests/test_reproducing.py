@@ -80,10 +80,11 @@ def test_the_list_has_one_command_for_each_name_and_is_all_that_the_figures_and_
     metrics += ["listener_ignoring_messages", "random_predators_vs_fixed_prey"]
     metrics += [f"tested{size}/{metric}" for size in (3, 7, 10, 15) for metric in (*report.NAVIGATION, "settled_rate")]
     random = np.random.default_rng(0)
+    history = {"return": np.ones((3, 4)), "global_step": np.ones((1, 4))}
     made_up = {}
     for name in names:
         final = {metric: random.normal(size=3) for metric in metrics}
-        made_up[name] = curves.Result(name.split("_")[0], final, {"return": np.ones((3, 4)), "global_step": np.ones((1, 4))})
+        made_up[name] = curves.Result(name.split("_")[0], final, history, {"pool": True})
     assert "not run" not in report.page(made_up, [], False).lower()
     assert "not run" in report.page({}, [], False)
 
@@ -92,9 +93,9 @@ def test_a_name_stands_for_its_flags():
     by_name = {job.name: job for job in listing()}
     tag = by_name["tag4_gain_p0.3_pre10000"].settings()
     assert (tag.env_id, tag.num_predators, tag.p_missing, tag.pretrain_episodes, tag.num_seeds) == ("tag", 4, 0.3, 10000, 10)
-    assert [by_name[path.split("/")[0]].settings().critic for path in tag.against] == ["central", "local"]
-    swept = by_name["pairs1_residual_p0.4_every100"].settings()
-    assert (swept.imputer, swept.update_every) == ("residual", 100)
+    assert tag.pool and not tag.against
+    paper = by_name["pairs1_paper_gain_p0.1_pre10000_nomask"].settings()
+    assert (paper.recipe, paper.batch_size, paper.update_rule, paper.total_timesteps) == ("paper", 1024, "all", 600_000)
     heavy = by_name["pairs3_heavy_drop_p0.5"].settings()
     assert (heavy.num_pairs, heavy.update_rule, heavy.p_missing, heavy.total_timesteps) == (3, "drop", 0.5, 600_000)
     pretraining = [
@@ -111,8 +112,15 @@ def test_a_table_spares_only_the_runs_that_it_holds_with_the_same_settings(tmp_p
         return [job.name for job in jobs.not_in_table(listing("coordination", protocol=protocol), table)]
 
     results = {name: run for name, run in curves.read([PUBLISHED]).items() if name.endswith("5_informarl")}
-    del results["line5_informarl"].final["tested7/return"]
     table = tmp_path / "curves.csv"
+    for run in results.values():
+        run.final.pop(curves.FIXED_TEST, None)
+    table.write_text(curves.as_table(results))
+    assert len(left(table, "few-seeds")) == len(listing("coordination"))  # they were scored on other episodes
+
+    for run in results.values():
+        run.final[curves.FIXED_TEST] = np.ones(1)
+    del results["line5_informarl"].final["tested7/return"]
     table.write_text(curves.as_table(results))
     assert left(table, "few-seeds") == ["line5_informarl", "line5_informarl/tested7"]  # the test needs its run's folder
     assert len(left(table, "full")) == len(listing("coordination"))  # five seeds, where the table has three
@@ -121,7 +129,8 @@ def test_a_table_spares_only_the_runs_that_it_holds_with_the_same_settings(tmp_p
 def test_a_failure_stops_nothing_and_a_second_call_skips_or_refuses(carry_out, tmp_path, monkeypatch):
     root = tmp_path / "my results $HOME" / "quick"
     pair, tag = "pairs1_gain_p0.1_pre10000", "tag3_gain_p0.1_pre10000"
-    chosen = [job for job in listing("fig7", protocol="quick") if "tag4" not in job.name]  # these two, and tag's opponents
+    chosen = [job for job in listing("fig7", protocol="quick") if job.name in (pair, tag)]
+    chosen += [job for job in listing("fig3", protocol="quick") if job.name == "tag3_ddpg"]
 
     def plotted():
         return curves.read([root / "curves.csv"]).keys()
@@ -130,34 +139,33 @@ def test_a_failure_stops_nothing_and_a_second_call_skips_or_refuses(carry_out, t
     blocker = root / pair / "notes.txt"
     blocker.write_text("mine")
     printed, failure = carry_out(chosen, root)
-    assert printed.startswith("4 of 4 runs to do")
-    assert "1 of 4 runs failed" in failure and "not empty" in failure
+    assert printed.startswith("3 of 3 runs to do")
+    assert "1 of 3 runs failed" in failure and "not empty" in failure
     assert blocker.read_text() == "mine"
     assert "smoke run" in (root / "results.md").read_text()
     assert Image.open(root / "figures" / "fig7.png").width > 500
-    assert ia_marl.load_agents(str(root / "tag3_fixedprey" / "policy.pt")).args.critic == "local"
+    assert ia_marl.load_agents(str(root / "tag3_ddpg" / "policy.pt")).args.critic == "local"
 
     monkeypatch.setattr(figures, "draw_all", lambda results, yours: {})  # once is enough
     blocker.unlink()
     settings_file = root / tag / "args.json"
     settings = settings_file.read_text()
     settings_file.write_text(json.dumps(json.loads(settings) | {"tau": 0.5}))  # as if its default had changed since
-    summary_file = root / "tag3_fixedprey" / "summary.json"
+    summary_file = root / "tag3_ddpg" / "summary.json"
     written_at = summary_file.stat().st_mtime_ns
     printed, failure = carry_out(chosen, root)
-    assert printed.startswith("1 of 4 runs to do") and "--tau was 0.5, now" in failure
+    assert printed.startswith("1 of 3 runs to do") and "--tau was 0.5, now" in failure
     assert summary_file.stat().st_mtime_ns == written_at
     assert pair in plotted() and tag not in plotted()
 
     settings_file.write_text(settings)
     assert jobs.states(chosen, root)[tag] == jobs.DONE
     summary = json.loads(summary_file.read_text())
-    summary_file.write_text(
-        json.dumps(summary | {"eval": summary["eval"] | {"return": [0, 0]}})
-    )  # as if it had been trained anew
+    del summary["test_seed"]  # as in a folder from before the fixed test
+    summary_file.write_text(json.dumps(summary))
     printed, failure = carry_out(chosen[:1], root, every=chosen)  # runs of other calls are checked too
     assert failure is None
-    assert "tag3_fixedpredators" in plotted() and tag not in plotted()
+    assert tag in plotted() and "tag3_ddpg" not in plotted()
 
 
 def test_a_stopped_list_saves_its_runs_and_starts_no_others(carry_out, tmp_path):
@@ -183,13 +191,13 @@ def test_a_stopped_list_saves_its_runs_and_starts_no_others(carry_out, tmp_path)
 def test_run_all_works_from_any_folder_and_each_slurm_job_waits_for_the_one_before(tmp_path):
     (tmp_path / "envs.py").write_text("raise ImportError('the file of a user must not take the place of ours')")
     executable(tmp_path / "sbatch", 'echo "$@" >> calls; cat > script; echo "$(($(wc -l < calls)));cluster"')
-    done = run_all("--slurm", "--only", "fig7", cwd=tmp_path, PATH=f"{tmp_path}:{os.environ['PATH']}")
-    assert done.stdout.startswith(f"7 of 7 runs to do, in {tmp_path / 'runs/all/full'}"), done.stderr
+    done = run_all("--slurm", "--only", "fig7,crowds", cwd=tmp_path, PATH=f"{tmp_path}:{os.environ['PATH']}")
+    assert done.stdout.startswith(f"9 of 9 runs to do, in {tmp_path / 'runs/all/full'}"), done.stderr
     *calls, then_report = (tmp_path / "calls").read_text().splitlines()
     first = [call for call in calls if "--dependency" not in call]
     second = calls[len(first) :]
     numbers = [str(number + 1) for number in range(len(calls))]
-    assert [sum(call.count(",") + 1 for call in stage) for stage in (first, second)] == [5, 2]  # opponents, then tag
+    assert [sum(call.count(",") + 1 for call in stage) for stage in (first, second)] == [4, 5]  # runs, then their tests
     assert len(first) > 1 and all(call.endswith("afterany:" + ":".join(numbers[: len(first)])) for call in second)
     assert "--array" not in then_report and then_report.endswith("afterany:" + ":".join(numbers[len(first) :]))
 
@@ -239,9 +247,9 @@ def test_slurm_runs_the_list_and_resumes_a_job_that_is_pre_empted_or_out_of_time
 
     out = tmp_path / "my results"
     done = run_all("--slurm", "--quick", "--only", "fig7", "--out", str(out))
-    assert done.returncode == 0 and done.stdout.count("Submitted") >= 3, done.stderr
+    assert done.returncode == 0 and done.stdout.count("Submitted") >= 2, done.stderr
     wait_for((out / "quick" / "results.md").exists)
-    assert len(curves.read([out / "quick" / "curves.csv"])) == 7
+    assert len(curves.read([out / "quick" / "curves.csv"])) == 3
 
     root = out / "one"
     printed, _ = carry_out([job("long", "--total-timesteps 600000 --eval-every 10000 --no-cuda")], root, slurm=True)
@@ -359,7 +367,7 @@ def test_your_run_is_drawn_beside_ours_and_the_docs_are_what_the_table_gives(min
         patch.setattr(figures.Figure, "savefig", lambda figure, path, dpi: saved.update({path.name: figure}))
         plot.main(plot.Args((str(PUBLISHED), str(mine)), tmp_path))
     assert (tmp_path / "results.md").read_text().startswith((ROOT / "docs" / "results.md").read_text())
-    assert "| pairs1\\_gain\\_p0.2 | 10 | 600,000 |" in (tmp_path / "compare.md").read_text()
+    assert "| pairs1\\_gain\\_p0.2 | 10 | 200,000 |" in (tmp_path / "compare.md").read_text()
     yours = saved.pop("yours_pairs1.png")
     assert saved.keys() == {path.name for path in (ROOT / "docs" / "figures").iterdir()}
     yours.savefig(io.BytesIO())  # this fails if the folder's name is read as a formula
@@ -392,31 +400,51 @@ def test_the_page_says_which_runs_were_made_before_recipes(mine, tmp_path):
     ia_marl.train(ia_marl.Args(run_dir=str(folder), resume=True, recipe="tuned"))  # this rewrites it in today's format
     assert curves.HAS_RECIPE not in curves.read_folder(folder).final
     assert report.settings_note({"pairs1_maddpg": new, "yours": old}) == ""
-    note = report.settings_note({"pairs1_maddpg": old, "pairs1_heavy_maddpg": new})
-    assert "earlier settings" in note and "mixed" not in note
-    assert "have a recipe: `pairs1_ddpg`." in report.settings_note({"pairs1_maddpg": old, "pairs1_ddpg": new})
+    assert "all of them were made with earlier" in report.settings_note({"pairs1_maddpg": old, "pairs1_heavy_maddpg": new})
+    mixed = {"pairs1_maddpg": old, "pairs1_ddpg": new, "tag4_ddpg": old, "tag4_maddpg": old}
+    assert "runs, `pairs1_maddpg`, `tag4_*` were" in report.settings_note(mixed)
 
 
 def test_the_pages_say_which_runs_on_target_had_no_lookahead():
     today = {"env_id": "target", "features": "tuned", "lookahead": "edges"}
-    scores, steps = {"return": np.array([70.0, 71.0])}, {"global_step": np.array([[100.0]])}
+    scores, steps = {"return": np.array([70.0, 71.0]), curves.FIXED_TEST: 1}, {"global_step": np.array([[100.0]])}
     old, new = (curves.Result("target3", scores, steps, settings) for settings in ({"p_missing": 0}, today))
     yours, ours = (compare.Method("a", run.final["return"], run) for run in (new, old))
     assert compare.against(yours, ours)[-1] == "lookahead" and compare.against(yours, yours)[-1] == ""
     assert report.lookahead_note({"target3_rvdn": new, "target3_informarl_paper": old, "line3_rmappo": old}) == ""
-    assert report.lookahead_note({"target3_rvdn": old}).startswith("**These runs on Target had")
-    assert report.lookahead_note({"target3_rvdn": old, "target3_emp": new}).startswith("**`target3_rvdn` had")
+    assert "all of them on Target had" in report.lookahead_note({"target3_rvdn": old})
+    assert "runs, `target3_rvdn` on" in report.lookahead_note({"target3_rvdn": old, "target3_emp": new})
 
 
-def test_skip_does_not_take_a_run_from_before_the_lookahead_for_todays(tmp_path):
-    (job,) = experiments.Navigation("target3", "informarl").jobs(experiments.PROTOCOLS["few-seeds"])
-    today = dataclasses.asdict(job.settings()) | {"script": "informarl"}
-    earlier = {name: value for name, value in today.items() if name != "lookahead"}
-    final = {"return": np.zeros(1), "eval_episodes": np.ones(1)}
-    steps = {"return": np.zeros((1, 1)), "global_step": np.ones((1, 1))}
-    for settings, left in (today, []), (earlier, [job]):
-        (tmp_path / "curves.csv").write_text(curves.as_table({job.name: curves.Result("target3", final, steps, settings)}))
-        assert jobs.not_in_table([job], tmp_path / "curves.csv") == left
+def test_a_claim_in_tag_needs_the_same_opponents_on_both_sides():
+    def run(score, **settings):
+        scores = score + np.array([-0.1, 0, 0.1])
+        final = {"predator_return": scores, "prey_return": -scores, "random_predators_vs_fixed_prey": 0 * scores}
+        return curves.Result("tag3", final | {curves.FIXED_TEST: 1}, {"global_step": np.ones((1, 1))}, settings)
+
+    ours = run(20, pool=True)
+    for other, verdict, unlike in (run(20, pool=True), "reproduced", ""), (run(20), "unlike opponents", "opponents; "):
+        judged = claims.ia_marl_claims({"tag3_maddpg": ours, "tag3_gain_p0.2_pre10000": other})
+        (claim,) = (claim for claim in judged if claim.verdict != "not run")
+        assert claim.verdict.endswith(verdict)
+        a, b = (compare.Method("", x.final["predator_return"], x) for x in (ours, other))
+        assert compare.against(a, b)[-1] == f"{unlike}recipe (earlier defaults)"
+
+
+def test_the_paper_column_and_the_overview_read_their_own_runs():
+    noise = np.array([-0.01, 0, 0.01])
+    scores = {"maddpg": -6, "gain_p0.1": -6, "drop_p0.1": -6, "token_p0.1": -9, "paper_maddpg": -6, "paper_gain_p0.1": -9}
+    results = {
+        f"pairs1_{name}": curves.Result("pairs1", {"return": x + noise, "listener_ignoring_messages": -16 + noise}, {})
+        for name, x in scores.items()
+    }
+    text = report.verdict_table(list(claims.ia_marl_claims(results)), claims.ia_marl_claims(results, paper=True))
+    (row,) = (line for line in text.splitlines() if "`gain_p0.1` matches" in line)
+    assert "| Verdict | `paper` |" in text and row.endswith("| reproduced | not reproduced |")
+    assert report.overview_table(results).splitlines()[2].endswith("| 1 | 0 | 0 |")
+    assert report.rivals_list(results) == "- `drop` does as well as GAIN: 1 pair at p = 0.1."
+    everything = [*claims.ia_marl_claims({}), *claims.informarl_claims({})]
+    assert len(everything) == 82 and all(claim.words.startswith(tuple(claims.TOPICS)) for claim in everything)
 
 
 def test_a_full_disk_leaves_the_table_that_was_also_the_input(mine, tmp_path, monkeypatch):
@@ -509,10 +537,11 @@ def test_a_folder_is_one_of_our_runs_only_with_that_run_s_settings(mine, tmp_pat
         (folder / "args.json").write_text(json.dumps(json.loads((mine / "args.json").read_text()) | settings))
         return list(curves.read([folder]))
 
-    ours = dataclasses.asdict(ia_marl.Args(p_missing=0.2, pretrain_episodes=4000, total_timesteps=600_000, num_seeds=3))
+    ours = dataclasses.asdict(ia_marl.Args(p_missing=0.2, pretrain_episodes=4000, total_timesteps=200_000, num_seeds=3))
     assert names("pairs1_gain_p0.2", **ours) == ["pairs1_gain_p0.2"]
+    assert names("pairs1_gain_p0.2", **ours | {"format_version": 1, "total_timesteps": 600_000}) == ["pairs1_gain_p0.2"]
     assert names("pairs1_gain_p0.2", **ours | {"format_version": 1, "gamma": 0.95}) == ["pairs1_gain_p0.2"]
-    for changed in {"gamma": 0.95}, {"total_timesteps": 3200}, {"format_version": 1, "imputer": "mean"}:
+    for changed in {"gamma": 0.95}, {"total_timesteps": 600_000}, {"format_version": 1, "imputer": "mean"}:
         assert names("pairs1_gain_p0.2", **ours | changed) == ["pairs1_gain_p0.2 (yours)"]
     for name in "pairs2_gain_p0.2_pre10000", "target3_gpg", "pairs2_residual_p0.4_every100":
         assert names(name, **ours) == [f"{name} (yours)"]
@@ -565,7 +594,8 @@ def test_run_all_keeps_the_rows_that_a_user_added_and_drops_its_own_outdated_one
 
 def made_up(scores, steps=1000, **settings):
     settings = {"script": "informarl", "code": "a", "seed": 1, "p_missing": 0.2} | settings
-    return curves.Result("target3", {"return": np.array(scores, float)}, {"global_step": np.array([[steps]])}, settings)
+    final = {"return": np.array(scores, float), curves.FIXED_TEST: np.ones(1)}
+    return curves.Result("target3", final, {"global_step": np.array([[steps]])}, settings)
 
 
 def test_your_folders_are_pooled_and_judged_against_our_runs_under_the_same_loss():

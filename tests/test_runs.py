@@ -505,7 +505,7 @@ def test_tag_is_scored_against_fixed_opponents_that_do_not_touch_training(full_e
     assert run("ia_marl", f"{tag} --against maddpg ddpg --run-dir a --resume") == 0
     ours, *theirs = map(ia_marl.load_agents, ("a", "maddpg", "ddpg"))
     assert torch.equal(ours.actor.flat, ia_marl.load_agents("alone").actor.flat)
-    scores, _ = ia_marl.evaluate(ours, theirs, 40, seed=2_000_001)
+    scores, _ = ia_marl.evaluate(ours, theirs, 40, seed=envs.TEST_SEED)
     assert all(summary("a")["eval"][name] == scores[name].tolist() for name in ("predator_return", "prey_return"))
     assert table("a")[-1]["eval/prey_return"] != table("alone")[-1]["eval/prey_return"]
     for flags in "--num-seeds 3", "--num-predators 4":
