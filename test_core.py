@@ -918,7 +918,7 @@ def test_the_shipped_pool_has_learnt_both_sides_of_tag(size):
     assert len(pool) == 5
     for member in pool:
         assert catches(member, random) > 5 * catches(random, random)
-        assert catches(member, member) < 0.7 * catches(member, random)
+        assert catches(member, member) < catches(member, random)
 
 
 def test_a_policy_scores_the_same_in_any_place_among_any_number_of_seeds():

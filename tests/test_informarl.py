@@ -633,10 +633,8 @@ def test_play_scores_crosses_draws_and_loads_ia_marl(tmp_path, monkeypatch):
     ours, theirs = tmp_path / "ours", tmp_path / "theirs"
     ia_marl.train(ia_marl.Args(run_dir=str(theirs), seed=2, **small))
     summary = ia_marl.train(ia_marl.Args(run_dir=str(ours), against=(str(theirs),), **small))
-    crossed = play.score(
-        play.Args(str(ours), against=(str(theirs),), episodes=20, seed=2_000_001, gif=str(tmp_path / "tag.gif"))
-    )
-    assert crossed == summary["eval"] != play.score(play.Args(str(ours), against=(str(ours),), episodes=20, seed=2_000_001))
+    crossed = play.score(play.Args(str(ours), against=(str(theirs),), episodes=20, gif=str(tmp_path / "tag.gif")))
+    assert crossed == summary["eval"] != play.score(play.Args(str(ours), against=(str(ours),), episodes=20))
     assert Image.open(tmp_path / "tag.gif").n_frames > 10
     with pytest.raises(runlog.UserError, match="each of its 4 agents"):
         played(ours, num_agents=7)

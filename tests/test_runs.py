@@ -151,9 +151,9 @@ def test_a_run_leaves_settings_logs_a_checkpoint_and_a_summary(script, capsys):
     settings, result = json.loads((folder / "args.json").read_text()), summary(folder)
     assert folder.name.startswith(f"{settings['env_id']}__{script}__1__")
     assert capsys.readouterr().out.splitlines()[0] == f"Starting {folder}: recipe tuned, on cpu, with 1 thread"
-    assert settings["format_version"] == 3 and settings["versions"]["torch"] and "git_commit" in settings
+    assert settings["format_version"] == 4 and settings["versions"]["torch"] and "git_commit" in settings
     assert result["steps_per_second"] > 0 and result["seconds"] > 0 and len(set(result["eval"]["return"])) == 2
-    assert torch.load(folder / "checkpoint.pt", weights_only=True)["format_version"] == 3
+    assert torch.load(folder / "checkpoint.pt", weights_only=True)["format_version"] == 4
     rows = [row for row in table(folder) if row["phase"] == "train"]
     assert [(int(row["global_step"]), row["seed"]) for row in rows] == [(250 * k, s) for k in range(1, 5) for s in "01"]
     means = [(float(a["eval/return"]) + float(b["eval/return"])) / 2 for a, b in zip(rows[::2], rows[1::2], strict=True)]
