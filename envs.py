@@ -459,7 +459,7 @@ def load_pool(num_predators: int) -> list[Policy]:
 
     path = pool_file(num_predators)
     if not path.is_file():
-        raise UserError(f"This run is scored against {path}, which is missing. Copy the project's tag_pool folder there.")
+        raise UserError(f"There is no pool {path}. Copy the project's tag_pool folder, which has 3, 4 and 5 predators.")
     members = torch.load(path, map_location="cpu", weights_only=True)
     return [functools.partial(act, {name: x.float() for name, x in member.items()}) for member in members]
 

@@ -696,20 +696,23 @@ def evaluate(
     """Each seed's scores without exploration, and the world's yardsticks. All come from the very same episodes."""
     args = agents.args
     teams = each_seed(agents)
+    dice = torch.Generator()  # random actions have a stream of their own, or they would shift the later layouts
 
     def returns(policy: envs.Policy) -> Annotated[Tensor, "1 N"]:
+        dice.manual_seed(seed + 1000)
         with runlog.seeded(seed):
             rounds = [episode_returns(play(policy), 1) for _ in range(math.ceil(episodes / at_once))]
         totals, took_part = (torch.cat(part, 1)[:, :episodes] for part in zip(*rounds, strict=True))
         return mean_returns(totals, took_part)
 
     def random(obs: Tensor) -> Tensor:
-        uniform = 2 * torch.rand(1, *agents.action_used.shape, obs.shape[2]) - 1
+        uniform = 2 * torch.rand(1, *agents.action_used.shape, obs.shape[2], generator=dice) - 1
         return teams[0].squash(uniform.clamp(min=-0.9999).atanh())[0]  # tanh undoes atanh
 
     scores = []
     yardsticks = []
-    with torch.device("cpu"):  # a GPU would draw other episodes from the same seed
+    # On the CPU, since a GPU would draw other episodes from the same seed.
+    with torch.device("cpu"), runlog.matmul_precision(fast=False):
         # A few episodes at a time, so that memory stays flat however many are asked for.
         at_once = min(episodes, args.num_envs)
         world, play = make_env(args, at_once)
@@ -830,6 +833,9 @@ def check_flags(args: Args) -> None:
 
     pool = envs.pool_file(args.num_predators)
     if args.env_id == "tag" and args.pool and not args.against and not pool.is_file():
+        had_pool = args.resume and args.run_dir and runlog.stored_settings(args.run_dir).get("pool")
+        if had_pool or "pool" in vars(args)["written"]:
+            envs.load_pool(args.num_predators)  # it says what is missing
         print(f"Note: there is no {pool}, so this run has --no-pool: each side is scored against the other.", file=sys.stderr)
         args.pool = False  # args.json then says so, and plot.py never sets its scores beside those against the pool
 

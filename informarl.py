@@ -805,14 +805,15 @@ def evaluate(actor: nn.Module | None, args: Args, episodes: int, seed: int) -> S
     batch = max(1, AGENTS_AT_ONCE // args.num_agents) if args.env_id in envs.TASKS else args.num_envs
     args = copy.copy(args)
     args.num_steps = None  # whole episodes, however short those of training are
-    if actor is not None:
-        actor = copy.deepcopy(actor).cpu()
+    if actor is not None and torch.get_default_device().type != "cpu":
+        actor = copy.deepcopy(actor).cpu()  # a GPU would draw other episodes from the same seed
     parts = []
-    with torch.device("cpu"), runlog.seeded(seed):  # a GPU would draw other episodes from the same seed
+    with torch.device("cpu"), runlog.seeded(seed), runlog.matmul_precision(fast=False):
         for done in range(0, episodes, batch):
             world = make_world(args, min(batch, episodes - done))
             world.draw()
-            parts.append(world.yardsticks() if actor is None else play_greedily(actor, world))
+            with torch.random.fork_rng([]):  # a yardstick's random actions must not shift the later layouts
+                parts.append(world.yardsticks() if actor is None else play_greedily(actor, world))
 
     means = {}
     for name in parts[0]:

@@ -55,10 +55,12 @@ class Args:
     """navigation: let no agent sense anything but its goal"""
     against: tuple[str, ...] = ()
     """tag: play against this run, not the opponents of training; given two, the first's predators and the second's prey"""
+    pool: tyro.conf.FlagCreatePairsOff[bool] = False
+    """tag: play against the project's pool of opponents, also if the run was scored otherwise"""
     episodes: int = 500
     """episodes for each of the run's seeds"""
     seed: int = envs.TEST_SEED
-    """picks the episodes; the default gives those of summary.json"""
+    """picks the episodes; the default gives the test of a run's summary.json"""
     gif: str | None = None
     """draw three episodes of the run's first seed into this new file"""
     cuda: bool = True
@@ -141,8 +143,8 @@ def score_navigation(args: Args, saved: dict[str, Any]) -> tuple[Scores, list[Im
     import informarl
     import sensing
 
-    if args.against:
-        raise UserError(f"--against is for tag, and {args.run_dir} is a navigation run. Leave it out.")
+    if args.against or args.pool:
+        raise UserError(f"--against and --pool are for tag, and {args.run_dir} is a navigation run. Leave them out.")
     trained, actors = load_actors(saved, args.run_dir)
     tested = settings_to_test(args, trained)
 
@@ -220,10 +222,17 @@ def score_ia_marl(args: Args, saved: dict[str, Any]) -> tuple[Scores, list[Image
 
     with runlog.checking_input():
         runlog.check_probe(saved, partial(ia_marl.probe_world, agents.args), args.run_dir)
-        if args.against:
+        if args.pool:
+            if args.against or agents.args.env_id != "tag":
+                raise UserError("--pool is for a run of tag, and takes the place of --against. Leave it out.")
+            agents.args.pool = True
+            opponents = []
+        elif args.against:
             opponents = ia_marl.load_opponents(dataclasses.replace(agents.args, against=args.against))
         else:
             opponents = ia_marl.own_opponents(args.run_dir, saved)
+        if agents.args.env_id == "tag" and not opponents and not agents.args.pool:
+            print("Note: each side of this run is scored against the other. --pool has fixed opponents.", file=sys.stderr)
         scores, _ = ia_marl.evaluate(agents, opponents, args.episodes, args.seed, with_yardsticks=False)
         with torch.device("cpu"):
             frames = film_ia_marl(ia_marl.one_seed(agents, 0), opponents, args.seed) if args.gif else []

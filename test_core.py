@@ -931,6 +931,14 @@ def test_a_policy_scores_the_same_in_any_place_among_any_number_of_seeds():
     assert all(len(set(values.tolist())) == 1 for values in yardsticks.values())
 
 
+def test_random_actions_do_not_shift_the_layouts_of_later_rounds(monkeypatch):
+    starts = []
+    place = envs.SpeakerListener.place
+    monkeypatch.setattr(envs.SpeakerListener, "place", lambda *layout: starts.append(layout[1]) or place(*layout))
+    ia_marl.evaluate(make_learner()[0].agents, [], 1001, seed=0)  # two rounds for the policy, then two for random actions
+    assert torch.equal(starts[1], starts[3]) and not torch.equal(starts[0], starts[1])
+
+
 def test_a_policy_that_a_copy_would_not_repeat_is_not_scored():
     class Hidden(ia_marl.Agents):
         offset = 0

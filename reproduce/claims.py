@@ -145,7 +145,7 @@ def sweep(results: Results) -> dict[str, dict[float, Share]]:
     lines: dict[str, dict[float, Share]] = defaultdict(dict)
     for run in sorted(results):
         name = SWEPT.fullmatch(run)
-        if name:
+        if name and curves.alike(results[run], results["pairs1_maddpg"]):
             lines[name["method"]][float(name["p"])] = kept(results[run], results["pairs1_maddpg"])
     return dict(lines)
 
@@ -196,8 +196,8 @@ def ia_marl_claims(results: Results, paper: bool = False) -> Iterator[Claim]:
         if not all(name in results for name in names):
             return Claim(words)
         lossless, a, b = (results[name] for name in names)
-        if curves.meets_pool(a) != curves.meets_pool(b):
-            return Claim(words, verdict="scored against unlike opponents")
+        if not (curves.alike(a, b) and curves.alike(a, lossless)):
+            return Claim(words, "unlike runs", "unlike runs", "undecided")
         return judge(words, a.final[metric], relation, b.final[metric], slack_of(lossless, metric))
 
     # Fig. 2: pre-training lets GAIN match lossless MADDPG up to p = 0.3. Without any, it does so only at 0.1.
@@ -331,13 +331,13 @@ def level_rivals(results: Results) -> dict[str, list[str]]:
     found = defaultdict(list)
 
     def compare(finding: str, where: str, rival: str, method: str, lossless: str = "") -> None:
-        a, b = final(results, rival, "return"), final(results, method, "return")
-        if not lossless:
-            claim = judge_return("", a, "matches", b)
-        elif lossless in results:
+        if rival not in results or method not in results or not curves.alike(results[rival], results[method]):
+            return
+        a, b = results[rival].final["return"], results[method].final["return"]
+        if lossless in results:
             claim = judge("", a, "matches", b, slack_of(results[lossless], "return"))
         else:
-            return
+            claim = judge_return("", a, "matches", b)
         if claim.verdict == "reproduced":
             found[finding].append(where)
 

@@ -155,7 +155,8 @@ def against(yours: Method, ours: Method) -> list[str]:
         unlike.append(f"loss ({loss_of(ours.run)})")
     if ours.run.world.startswith("tag") and not (curves.meets_pool(yours.run) and curves.meets_pool(ours.run)):
         unlike.append("opponents")
-    if curves.FIXED_TEST not in yours.run.final or curves.FIXED_TEST not in ours.run.final:
+    both_fixed = curves.FIXED_TEST in yours.run.final and curves.FIXED_TEST in ours.run.final
+    if not both_fixed or yours.run.final.get("eval_episodes") != ours.run.final.get("eval_episodes"):
         unlike.append("test episodes")
     if ours.run.world.startswith(("pairs", "tag")) and curves.HAS_RECIPE not in ours.run.final:
         unlike.append("recipe (earlier defaults)")

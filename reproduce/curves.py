@@ -111,7 +111,12 @@ def has_lookahead(result: Result) -> bool:
 def meets_pool(result: Result) -> bool:
     """Whether a run of tag was scored against the project's pool of opponents."""
     settings = result.settings or {}
-    return bool(settings.get("pool")) and not settings.get("against")
+    return result.world.startswith("tag") and bool(settings.get("pool")) and not settings.get("against")
+
+
+def alike(a: Result, b: Result) -> bool:
+    """Whether two IA-MARL runs had the same opponents and the same learner, so that a difference is the method's."""
+    return meets_pool(a) == meets_pool(b) and (HAS_RECIPE in a.final) == (HAS_RECIPE in b.final)
 
 
 def world_in_name(run: str) -> str:

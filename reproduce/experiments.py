@@ -172,6 +172,7 @@ class Navigation:
     script: Literal["informarl", "baselines_onpolicy", "baselines_offpolicy"] = "informarl"
     tested_with: tuple[int, ...] = ()  # once trained, it is played with each of these numbers of agents
     tested_in: tuple[tuple[str, str], ...] = ()  # and in these further worlds, each a name and flags of play.py
+    full_length: bool = False  # it has the protocol's `paper_steps`
 
     @property
     def name(self) -> str:
@@ -180,7 +181,7 @@ class Navigation:
     def jobs(self, protocol: Protocol) -> Iterator[Job]:
         task, agents = kind_and_size(self.world)
         flags = [self.flags]
-        if self.flags == "--recipe paper":
+        if self.full_length:
             flags.append(f"--total-timesteps {protocol.paper_steps}")
         flags.append(f"--env-id {task} --num-agents {agents} --num-seeds {protocol.navigation_seeds}")
         if protocol.smoke:
@@ -288,7 +289,7 @@ def baselines() -> Iterator[Navigation]:
 
 def paper_recipe() -> Iterator[Navigation]:
     """InforMARL's 3-agent policy and the motivating experiment, under the paper's own recipe."""
-    yield Navigation("target3", "informarl_paper", "--recipe paper", tested_with=(3, 7, 10, 15))
+    yield Navigation("target3", "informarl_paper", "--recipe paper", tested_with=(3, 7, 10, 15), full_length=True)
     for label, flags in INPUTS.items():
         yield Navigation("target3", f"{label}_paper", f"--recipe paper {flags} --total-timesteps 800000")
 

@@ -149,9 +149,12 @@ def as_text(label: str) -> str:
 
 def draw_panel(axes: Axes, panel: Panel, results: Results) -> None:
     ends = []  # where each mean curve ends
+    shows_pool = any(curves.meets_pool(results[run]) for run in panel.runs.values() if run in results)
     for k, (label, run) in enumerate(panel.runs.items()):
         if run not in results:
             continue
+        if shows_pool and not curves.meets_pool(results[run]):
+            label += ", against other opponents"
         steps = results[run].curves["global_step"][0] / 1000
         values = results[run].curves[panel.metric]  # (seeds, rows)
         mean = values.mean(0)

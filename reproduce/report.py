@@ -285,9 +285,9 @@ def page(results: Results, drawn: list[str], smoke: bool) -> str:
 
 {warning}
 
-Each paper's claims are split into comparisons of two methods, and [each is judged](#how-a-claim-is-judged) under our
-default recipes. This table counts the verdicts. p is the share of records lost. The sections below give every
-comparison, and say in bold where a run had other settings than `bash run_all.sh` has.
+Each paper's claims are split into comparisons of two methods, and [each is judged](#how-a-claim-is-judged). This
+table counts the verdicts. p is the share of records lost. The sections below give every
+comparison, and say in bold where a run had other settings than the default recipes.
 
 {overview_table(results)}
 

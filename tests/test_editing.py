@@ -127,7 +127,7 @@ def test_tag_s_opponents_stay_with_the_run(short_episodes, monkeypatch):
     assert refused(run("ia_marl", f"{tag} --against moved"), "Seeds [1] of the opponents in moved diverged")
 
 
-def test_tag_meets_the_pool_unless_the_run_is_older_or_its_size_has_none(short_episodes, capsys):
+def test_tag_meets_the_pool_unless_the_run_is_older_or_its_size_has_none(short_episodes, capsys, monkeypatch):
     tag = "--env-id tag --p-missing 0 --total-timesteps 250"
     run("ia_marl", f"{tag} --run-dir pool")
     run("ia_marl", f"{tag} --no-pool --run-dir alone")
@@ -139,11 +139,15 @@ def test_tag_meets_the_pool_unless_the_run_is_older_or_its_size_has_none(short_e
     Path("old").mkdir()
     torch.save(old, "old/checkpoint.pt")
     assert play.score(play.Args("old", episodes=50)) == self_play
+    assert play.score(play.Args("old", episodes=50, pool=True)) == play.score(play.Args("pool", episodes=50))
 
     run("ia_marl", f"{tag} --num-predators 2 --run-dir two")
     assert "this run has --no-pool" in capsys.readouterr().err
     worlds = [curves.read_folder(Path(name)).world for name in ("pool", "alone", "two")]
     assert worlds == ["tag3", "tag3 self-play", "tag2 self-play"]
+
+    monkeypatch.setattr(envs, "pool_file", lambda _: Path("gone.pt"))
+    assert refused(run("ia_marl", f"{tag} --run-dir pool --resume"), "There is no pool gone.pt")
 
 
 # Added networks

@@ -423,12 +423,21 @@ def test_a_claim_in_tag_needs_the_same_opponents_on_both_sides():
         return curves.Result("tag3", final | {curves.FIXED_TEST: 1}, {"global_step": np.ones((1, 1))}, settings)
 
     ours = run(20, pool=True)
-    for other, verdict, unlike in (run(20, pool=True), "reproduced", ""), (run(20), "unlike opponents", "opponents; "):
+    for other, verdict, unlike in (run(20, pool=True), "reproduced", ""), (run(20), "undecided", "opponents; "):
         judged = claims.ia_marl_claims({"tag3_maddpg": ours, "tag3_gain_p0.2_pre10000": other})
         (claim,) = (claim for claim in judged if claim.verdict != "not run")
-        assert claim.verdict.endswith(verdict)
+        assert claim.verdict == verdict
         a, b = (compare.Method("", x.final["predator_return"], x) for x in (ours, other))
         assert compare.against(a, b)[-1] == f"{unlike}recipe (earlier defaults)"
+
+
+def test_the_pool_flag_means_nothing_outside_tag_but_the_learner_and_the_test_do():
+    old = made_up([1, 2], script="ia_marl")._replace(world="pairs1")
+    migrated = old._replace(settings=old.settings | {"pool": True})
+    new = migrated._replace(final=old.final | {curves.HAS_RECIPE: np.ones(1)})
+    assert curves.alike(old, migrated) and not curves.alike(migrated, new)
+    few, many = (compare.Method("", np.ones(2), new._replace(final=new.final | {"eval_episodes": n})) for n in (10, 500))
+    assert [compare.against(few, other)[-1] for other in (few, many)] == ["", "test episodes"]
 
 
 def test_the_paper_column_and_the_overview_read_their_own_runs():
