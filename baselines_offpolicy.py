@@ -49,7 +49,7 @@ class Args(informarl.Args):
     """environment steps between updates"""
     tau: float = 0.1
     """how far a target network moves towards its network on each update"""
-    exploration_steps: int = 50_000
+    exploration_steps: int = 10_000
     """steps over which the chance of a random action falls from 1 to 0.05"""
     logit_penalty: float = 0.01
     """weight of the actor's squared logits, which keeps its softmax from saturating"""

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
+import baselines_offpolicy
 import envs
 import runlog
 from reproduce import claims, compare, curves, experiments, figures
@@ -252,6 +253,18 @@ def lookahead_note(results: Results) -> str:
     return note(results, runs, lambda run: not curves.has_lookahead(run), words)
 
 
+def exploration_note(results: Results) -> str:
+    runs = [run for run in results if any(f"_{algo}" in run for algo in baselines_offpolicy.METHODS)]
+    if all(
+        (results[run].settings or {}).get("exploration_steps") == baselines_offpolicy.Args.exploration_steps for run in runs
+    ):
+        return ""
+    return (
+        "**Off-policy baselines here explored for longer than the default,** which [learns sooner](baselines.md#exploration). "
+        "That favours InforMARL in sample complexity."
+    )
+
+
 def rule_note(results: Results) -> str:
     runs = [run for run in results if run.startswith(experiments.TASKS) and "5_" not in run]
     words = "had `--assignment rule`,** so a fixed rule did the coordinating, also in the claims above."
@@ -380,6 +393,8 @@ train on the sum of the agents' rewards. *Sample complexity* compares the mean r
 which is higher for a method that learns sooner.
 
 {lookahead_note(results)}
+
+{exploration_note(results)}
 
 {episodes_note(results, [run for run in results if run.startswith(envs.TASKS)])}
 

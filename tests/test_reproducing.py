@@ -416,6 +416,11 @@ def test_the_pages_say_which_runs_on_target_had_no_lookahead():
     assert "runs, `target3_rvdn` on" in report.lookahead_note({"target3_rvdn": old, "target3_emp": new})
 
 
+def test_the_page_says_when_a_baseline_explored_for_longer():
+    assert report.exploration_note({"target3_rvdn": made_up([1], exploration_steps=10_000), "target3_gpg": made_up([1])}) == ""
+    assert "explored for longer" in report.exploration_note({"target7_dgn_atoc": made_up([1], exploration_steps=50_000)})
+
+
 def test_a_claim_in_tag_needs_the_same_opponents_on_both_sides():
     def run(score, **settings):
         scores = score + np.array([-0.1, 0, 0.1])
