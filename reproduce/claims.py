@@ -263,7 +263,12 @@ def timing_claims(results: Results) -> Iterator[Claim]:
 
     maddpg_growth = maddpg["tag4"] / maddpg["pairs1"]
     gain_growth = gain["tag4"] / gain["pairs1"]
-    yield exceeds("Fig. 7. From 2 agents to 5, MADDPG's time grows faster than GAIN's", maddpg_growth, gain_growth, "times")
+    words = "Fig. 7. From 2 agents to 5, MADDPG's time grows faster than GAIN's"
+    ends = [results[run] for run in (TIMED["pairs1"], TIMED["tag4"]) if run in results]
+    if len({curves.HAS_RECIPE in run.final for run in ends}) > 1:
+        yield Claim(words, "unlike runs", "unlike runs", "undecided")
+    else:
+        yield exceeds(words, maddpg_growth, gain_growth, "times")
 
 
 def judge_return(words: str, a: Scores, relation: Relation, b: Scores) -> Claim:

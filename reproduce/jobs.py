@@ -156,9 +156,9 @@ def rough_seconds(job: Job) -> float:
     steps = int(args.total_timesteps or 0)  # experiments.py states the length of every IA-MARL run
     if isinstance(args, ia_marl.Args):
         agents = args.num_predators + 1 if args.env_id == "tag" else 2 * args.num_pairs
-        microseconds = 15 * agents**1.6  # each critic reads every agent
+        microseconds = 14 * agents**1.55  # each critic reads every agent
         if args.lossy and args.imputer not in ia_marl.WITHOUT_NETWORK and args.update_rule != "drop":
-            microseconds += 12 * agents
+            microseconds += 10 * agents
         if args.recipe == "paper":
             microseconds *= 1.3
         steps += (args.pretrain_episodes or 0) * envs.EPISODE_LENGTH

@@ -222,7 +222,7 @@ def crowd_table(results: Results) -> str:
 def in_words(chosen: list[str], among: list[str]) -> str:
     """Name some of a section's runs. A world or an experiment whose runs are all chosen stands for them."""
     if len(chosen) == len(among):
-        return "all of them"
+        return "These runs"
     names = []
     for group in sorted({group_of(run) for run in chosen}):
         members = sorted(run for run in among if group_of(run) == group)
@@ -230,7 +230,7 @@ def in_words(chosen: list[str], among: list[str]) -> str:
             names.append(f"{group}_*")
         else:
             names += [run for run in members if run in chosen]
-    return ", ".join(f"`{name}`" for name in names)
+    return "The runs " + ", ".join(f"`{name}`" for name in names)
 
 
 def group_of(run: str) -> str:
@@ -244,7 +244,7 @@ def note(results: Results, runs: list[str], is_outdated: Callable[[curves.Result
     outdated = [run for run in runs if is_outdated(results[run])]
     if not outdated:
         return ""
-    return f"**Of these runs, {in_words(outdated, runs)} {words}"
+    return f"**{in_words(outdated, runs)} {words}"
 
 
 def lookahead_note(results: Results) -> str:
@@ -299,8 +299,8 @@ def page(results: Results, drawn: list[str], smoke: bool) -> str:
 {warning}
 
 Each paper's claims are split into comparisons of two methods, and [each is judged](#how-a-claim-is-judged). This
-table counts the verdicts. p is the share of records lost. The sections below give every
-comparison, and say in bold where a run had other settings than the default recipes.
+table counts the verdicts, and p is the share of records lost. The sections below give every comparison, and
+say in bold where a run had other settings than the default recipes.
 
 {overview_table(results)}
 

@@ -400,9 +400,9 @@ def test_the_page_says_which_runs_were_made_before_recipes(mine, tmp_path):
     ia_marl.train(ia_marl.Args(run_dir=str(folder), resume=True, recipe="tuned"))  # this rewrites it in today's format
     assert curves.HAS_RECIPE not in curves.read_folder(folder).final
     assert report.settings_note({"pairs1_maddpg": new, "yours": old}) == ""
-    assert "all of them were made with earlier" in report.settings_note({"pairs1_maddpg": old, "pairs1_heavy_maddpg": new})
+    assert "These runs were made with earlier" in report.settings_note({"pairs1_maddpg": old, "pairs1_heavy_maddpg": new})
     mixed = {"pairs1_maddpg": old, "pairs1_ddpg": new, "tag4_ddpg": old, "tag4_maddpg": old}
-    assert "runs, `pairs1_maddpg`, `tag4_*` were" in report.settings_note(mixed)
+    assert "runs `pairs1_maddpg`, `tag4_*` were" in report.settings_note(mixed)
 
 
 def test_the_pages_say_which_runs_on_target_had_no_lookahead():
@@ -412,8 +412,8 @@ def test_the_pages_say_which_runs_on_target_had_no_lookahead():
     yours, ours = (compare.Method("a", run.final["return"], run) for run in (new, old))
     assert compare.against(yours, ours)[-1] == "lookahead" and compare.against(yours, yours)[-1] == ""
     assert report.lookahead_note({"target3_rvdn": new, "target3_informarl_paper": old, "line3_rmappo": old}) == ""
-    assert "all of them on Target had" in report.lookahead_note({"target3_rvdn": old})
-    assert "runs, `target3_rvdn` on" in report.lookahead_note({"target3_rvdn": old, "target3_emp": new})
+    assert "These runs on Target had" in report.lookahead_note({"target3_rvdn": old})
+    assert "runs `target3_rvdn` on" in report.lookahead_note({"target3_rvdn": old, "target3_emp": new})
 
 
 def test_the_page_says_when_a_baseline_explored_for_longer():
