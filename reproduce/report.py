@@ -458,7 +458,9 @@ The paper's text gives no loss rates or pre-training for Figs. 5 and 6, so those
 after equal steps, as many as lossless MADDPG needs to level off. So one that *trails* may only be slower: see whether
 its curve still rises. The times of Fig. 7 are for 1,000 episodes of one seed.
 
-{verdict_table([*claims.ia_marl_claims(results), *claims.timing_claims(results)], claims.ia_marl_claims(results, paper=True))}
+{verdict_table(list(claims.ia_marl_claims(results)), claims.ia_marl_claims(results, paper=True))}
+
+{table(["Claim on time", "First", "Second", "Verdict"], list(claims.timing_claims(results)))}
 
 {show("fig2", "fig3", "fig4", "fig5", "fig6", "fig7")}
 """
