@@ -174,6 +174,11 @@ def judge(words: str, a: Scores, relation: Relation, b: Scores, slack: float, is
     return Claim(words, first, second, verdict)
 
 
+def unlike(words: str) -> Claim:
+    """A claim whose runs differ in more than it is about."""
+    return Claim(words, "unlike runs", "unlike runs", "undecided")
+
+
 def slack_of(lossless: curves.Result, metric: str) -> float:
     """A tenth of lossless MADDPG's gain. The prey has no floor, so there it is a tenth of the return."""
     gain = lossless.final[metric].mean()
@@ -197,7 +202,7 @@ def ia_marl_claims(results: Results, paper: bool = False) -> Iterator[Claim]:
             return Claim(words)
         lossless, a, b = (results[name] for name in names)
         if not (curves.alike(a, b) and curves.alike(a, lossless)):
-            return Claim(words, "unlike runs", "unlike runs", "undecided")
+            return unlike(words)
         return judge(words, a.final[metric], relation, b.final[metric], slack_of(lossless, metric))
 
     # Fig. 2: pre-training lets GAIN match lossless MADDPG up to p = 0.3. Without any, it does so only at 0.1.
@@ -264,9 +269,9 @@ def timing_claims(results: Results) -> Iterator[Claim]:
     maddpg_growth = maddpg["tag4"] / maddpg["pairs1"]
     gain_growth = gain["tag4"] / gain["pairs1"]
     words = "Fig. 7. From 2 agents to 5, MADDPG's time grows faster than GAIN's"
-    ends = [results[run] for run in (TIMED["pairs1"], TIMED["tag4"]) if run in results]
-    if len({curves.HAS_RECIPE in run.final for run in ends}) > 1:
-        yield Claim(words, "unlike runs", "unlike runs", "undecided")
+    smallest, largest = results.get(TIMED["pairs1"]), results.get(TIMED["tag4"])
+    if smallest and largest and not curves.same_learner(smallest, largest):
+        yield unlike(words)
     else:
         yield exceeds(words, maddpg_growth, gain_growth, "times")
 

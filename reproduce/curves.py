@@ -114,9 +114,14 @@ def meets_pool(result: Result) -> bool:
     return result.world.startswith("tag") and bool(settings.get("pool")) and not settings.get("against")
 
 
+def same_learner(a: Result, b: Result) -> bool:
+    """Whether two IA-MARL runs both have a recipe, or both come from before there were any."""
+    return (HAS_RECIPE in a.final) == (HAS_RECIPE in b.final)
+
+
 def alike(a: Result, b: Result) -> bool:
     """Whether two IA-MARL runs had the same opponents and the same learner, so that a difference is the method's."""
-    return meets_pool(a) == meets_pool(b) and (HAS_RECIPE in a.final) == (HAS_RECIPE in b.final)
+    return meets_pool(a) == meets_pool(b) and same_learner(a, b)
 
 
 def world_in_name(run: str) -> str:
