@@ -344,10 +344,12 @@ def level_rivals(results: Results) -> dict[str, list[str]]:
         if rival not in results or method not in results or not curves.alike(results[rival], results[method]):
             return
         a, b = results[rival].final["return"], results[method].final["return"]
-        if lossless in results:
-            claim = judge("", a, "matches", b, slack_of(results[lossless], "return"))
-        else:
+        if not lossless:
             claim = judge_return("", a, "matches", b)
+        elif lossless in results:
+            claim = judge("", a, "matches", b, slack_of(results[lossless], "return"))
+        else:  # without that run there is no margin
+            return
         if claim.verdict == "reproduced":
             found[finding].append(where)
 

@@ -457,6 +457,8 @@ def test_the_paper_column_and_the_overview_read_their_own_runs():
     assert "| Verdict | `paper` |" in text and row.endswith("| reproduced | not reproduced |")
     assert report.overview_table(results).splitlines()[2].endswith("| 1 | 0 | 0 |")
     assert report.rivals_list(results) == "- `drop` does as well as GAIN: 1 pair at p = 0.1."
+    del results["pairs1_maddpg"]  # which sets the margin
+    assert claims.level_rivals(results) == {}
     everything = [*claims.ia_marl_claims({}), *claims.informarl_claims({})]
     assert len(everything) == 82 and all(claim.words.startswith(tuple(claims.TOPICS)) for claim in everything)
 
