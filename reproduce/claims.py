@@ -283,14 +283,22 @@ def judge_return(words: str, a: Scores, relation: Relation, b: Scores) -> Claim:
     return judge(words, a, relation, b, slack=0.02 * abs(b.mean()))
 
 
+def unless_unlike(claim: Claim, results: Results, first: str, second: str) -> Claim:
+    """The claim on these two runs as it was judged, unless they differ in more than their method."""
+    if claim.verdict == "not run" or curves.alike(results[first], results[second]):
+        return claim
+    return unlike(claim.words)
+
+
 def motivation_claims(results: Results, paper: bool = False) -> Iterator[Claim]:
     """InforMARL's motivating experiment. With `paper`, it is judged on the runs that have that recipe."""
     ending = "_paper" if paper else ""
     for label, method in INPUTS.items():
         if label != "Global":
-            a = final(results, f"target3_rmappo{ending}", "return")
-            b = final(results, f"target3_{method}{ending}", "return")
-            yield judge_return(f"RMAPPO: global input beats {label.lower()}", a, "beats", b)
+            runs = f"target3_rmappo{ending}", f"target3_{method}{ending}"
+            a, b = (final(results, run, "return") for run in runs)
+            claim = judge_return(f"RMAPPO: global input beats {label.lower()}", a, "beats", b)
+            yield unless_unlike(claim, results, *runs)
 
 
 def slides_claims(results: Results) -> Iterator[Claim]:
@@ -315,25 +323,29 @@ def informarl_claims(results: Results) -> Iterator[Claim]:
         for label, method in BASELINES.items():
             if label != "InforMARL":
                 relation: Relation = "matches" if method == "rmappo" else "beats"
-                a = mean_of_curve(f"target{size}_informarl_short")
-                b = mean_of_curve(f"target{size}_{method}")
-                yield judge_return(f"Sample complexity, {size} agents: InforMARL {relation} {label}", a, relation, b)
+                runs = f"target{size}_informarl_short", f"target{size}_{method}"
+                a, b = (mean_of_curve(run) for run in runs)
+                claim = judge_return(f"Sample complexity, {size} agents: InforMARL {relation} {label}", a, relation, b)
+                yield unless_unlike(claim, results, *runs)
 
     # A policy trained with a team of another size does as well as one trained at, or nearest to, the tested size.
     for tested, other, nearest in (3, 10, 3), (7, 3, 7), (10, 3, 10), (15, 3, 10):
-        a = final(results, f"target{other}_informarl", f"tested{tested}/return")
-        b = final(results, f"target{nearest}_informarl", f"tested{tested}/return")
+        runs = f"target{other}_informarl", f"target{nearest}_informarl"
+        a, b = (final(results, run, f"tested{tested}/return") for run in runs)
         words = f"Transfer to {tested} agents: training with {other} matches training with {nearest}"
-        yield judge_return(words, a, "matches", b)
+        yield unless_unlike(judge_return(words, a, "matches", b), results, *runs)
 
     # On the other tasks, InforMARL trained with 3 agents is as quick as RMAPPO trained at the tested size.
     for task in TASKS:
         for size in 3, 7:
             world = f"{task}{size}"
-            a = final(results, f"{task}3_informarl", f"tested{size}/completion_time")
-            b = final(results, f"{world}_rmappo", "completion_time")
+            informarl, rmappo = f"{task}3_informarl", f"{world}_rmappo"
+            a = final(results, informarl, f"tested{size}/completion_time")
+            b = final(results, rmappo, "completion_time")
             slack = 0 if b is None else 0.1 * b.mean()
-            yield judge(f"Other tasks. {title(world)}: InforMARL matches RMAPPO's time", a, "matches", b, slack, is_time=True)
+            words = f"Other tasks. {title(world)}: InforMARL matches RMAPPO's time"
+            claim = judge(words, a, "matches", b, slack, is_time=True)
+            yield unless_unlike(claim, results, informarl, rmappo)
 
 
 def level_rivals(results: Results) -> dict[str, list[str]]:

@@ -120,8 +120,10 @@ def same_learner(a: Result, b: Result) -> bool:
 
 
 def alike(a: Result, b: Result) -> bool:
-    """Whether two IA-MARL runs had the same opponents and the same learner, so that a difference is the method's."""
-    return meets_pool(a) == meets_pool(b) and same_learner(a, b)
+    """Whether two of our runs had the same learner, inputs and test, so that a difference is the method's."""
+    same_inputs = has_lookahead(a) == has_lookahead(b) and (LEARNT in a.final) == (LEARNT in b.final)
+    same_test = meets_pool(a) == meets_pool(b) and (FIXED_TEST in a.final) == (FIXED_TEST in b.final)
+    return same_learner(a, b) and same_inputs and same_test
 
 
 def world_in_name(run: str) -> str:

@@ -436,6 +436,23 @@ def test_a_claim_in_tag_needs_the_same_opponents_on_both_sides():
         assert compare.against(a, b)[-1] == f"{unlike}recipe (earlier defaults)"
 
 
+@pytest.mark.parametrize("difference", ["none", "lookahead", "assignment", "test"])
+def test_no_claim_on_navigation_is_decided_by_runs_that_differ_in_more_than_their_method(difference):
+    def run(changed):
+        scores = np.array([69.9, 70, 70.1])
+        metrics = ["return", "completion_time"]
+        metrics += [f"tested{size}/{metric}" for size in (3, 7, 10, 15) for metric in metrics]
+        final = dict.fromkeys(metrics, scores) | {curves.FIXED_TEST: 1, curves.LEARNT: 1}
+        settings = {"env_id": "target", "features": "tuned", "lookahead": "none" if changed == "lookahead" else "edges"}
+        final.pop({"assignment": curves.LEARNT, "test": curves.FIXED_TEST}.get(changed), None)
+        return curves.Result("target3", final, {"return": scores[:, None]}, settings)
+
+    one_of_each_group = {"target3_local", "target7_emp", "target7_informarl", "line7_rmappo"}
+    results = {name: run(difference if name in one_of_each_group else "none") for name in experiments.NAMES}
+    undecided = [claim for claim in claims.informarl_claims(results) if claim.verdict == "undecided"]
+    assert [claim.first for claim in undecided] == ["unlike runs"] * (0 if difference == "none" else 4)
+
+
 def test_the_pool_flag_means_nothing_outside_tag_but_the_learner_and_the_test_do():
     old = made_up([1, 2], script="ia_marl")._replace(world="pairs1")
     migrated = old._replace(settings=old.settings | {"pool": True})
