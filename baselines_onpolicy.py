@@ -53,7 +53,8 @@ class Args(informarl.Args):
 
 METHODS = {
     "gpg": Method(
-        defaults={"num_envs": 8, "num_minibatches": 1},
+        # "Head for the goal along x" pays at once. With a smaller entropy bonus, GPG soon tries no other move.
+        defaults={"num_envs": 8, "num_minibatches": 1, "ent_coef": 0.1},
         unused=[*PPO_FLAGS, *LOSS_FLAGS, "gru", "layer_norm", "time_limit_ends"],
     ),
     "emp": Method(
