@@ -374,13 +374,10 @@ def level_rivals(results: Results) -> dict[str, list[str]]:
         runs = f"{world}_heavy_interpolate_p{p}", f"{world}_heavy_residual_p{p}", f"{world}_heavy_maddpg"
         where = f"{title(world).split(', ')[1]} at p = {p}"
         compare("`interpolate` does as well as our `residual`", where, *runs)
-    for label, method in (INPUTS | {"EMP": "emp"}).items():
-        if label != "Global":
-            words = "EMP" if label == "EMP" else f"RMAPPO with {label.lower()} input"
-            compare(
-                "With 3 agents on Target, these end level with InforMARL",
-                words,
-                f"target3_{method}",
-                "target3_informarl_short",
-            )
+    inputs = {f"RMAPPO with {label.lower()} input": method for label, method in INPUTS.items() if label != "Global"}
+    for size in 3, 7:
+        finding = f"With {size} agents on Target, these end level with InforMARL"
+        for label, method in (BASELINES | inputs).items():
+            if label != "InforMARL":
+                compare(finding, label, f"target{size}_{method}", f"target{size}_informarl_short")
     return found

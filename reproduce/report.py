@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 import baselines_offpolicy
-import envs
 import runlog
 from reproduce import claims, compare, curves, experiments, figures
 from reproduce.claims import final, plus_minus, seeds, title, with_range
@@ -255,14 +254,9 @@ def lookahead_note(results: Results) -> str:
 
 def exploration_note(results: Results) -> str:
     runs = [run for run in results if any(f"_{algo}" in run for algo in baselines_offpolicy.METHODS)]
-    if all(
-        (results[run].settings or {}).get("exploration_steps") == baselines_offpolicy.Args.exploration_steps for run in runs
-    ):
-        return ""
-    return (
-        "**Off-policy baselines here explored for longer than the default,** which [learns sooner](baselines.md#exploration). "
-        "That favours InforMARL in sample complexity."
-    )
+    default = baselines_offpolicy.Args.exploration_steps
+    words = "of off-policy baselines explored for longer than the default,** which [learns sooner](baselines.md#exploration)."
+    return note(results, runs, lambda run: (run.settings or {}).get("exploration_steps") != default, words)
 
 
 def rule_note(results: Results) -> str:
@@ -277,9 +271,19 @@ def settings_note(results: Results, kinds: tuple[str, ...] = ("pairs", "tag")) -
     return note(results, runs, lambda run: curves.HAS_RECIPE not in run.final, words)
 
 
-def episodes_note(results: Results, runs: list[str]) -> str:
+def episodes_note(results: Results) -> str:
     words = "were scored on other episodes for each seed,** and not on the fixed test. That widens their intervals."
-    return note(results, runs, lambda run: curves.FIXED_TEST not in run.final, words)
+    return note(results, list(results), lambda run: curves.FIXED_TEST not in run.final, words)
+
+
+def navigation_notes(results: Results) -> str:
+    return "\n\n".join([lookahead_note(results), exploration_note(results), episodes_note(results)])
+
+
+def part_of(results: Results, *chosen: str) -> Results:
+    """The runs of these experiments, so that a section's notes name no others."""
+    names = {run.name for experiment in chosen for run in experiments.EXPERIMENTS[experiment]}
+    return {name: result for name, result in results.items() if name in names}
 
 
 def page(results: Results, drawn: list[str], smoke: bool) -> str:
@@ -290,8 +294,6 @@ def page(results: Results, drawn: list[str], smoke: bool) -> str:
 
     warning = "**This is a smoke run. It is too short to show anything.**" if smoke else ""
     swept = [run for run in results if claims.SWEPT.fullmatch(run)]
-    transferred = [f"{world}_informarl" for world in ("target3", "target7", "target10", "coverage3", "formation3", "line3")]
-    rmappo_seeds = {size: seeds(results, *(f"{task}{size}_rmappo" for task in experiments.TASKS)) for size in (3, 7)}
     baselines = claims.BASELINES | {"InforMARL, `paper`": "informarl_paper"}
     text = f"""<!-- {SIGNATURE} Edit reproduce/report.py, not this page. -->
 # Results
@@ -340,7 +342,7 @@ Each method's column gives the share of the gain that it keeps under the default
 All update equally often. `bash run_all.sh --only heavy_loss` makes these runs, of 600,000 steps each. Where two numbers
 of seeds are given, `drop` and `interpolate` have the smaller.
 
-{episodes_note(results, [run for run in results if "_heavy_" in run])}
+{episodes_note(part_of(results, "heavy_loss"))}
 
 {heavy_loss_table(results)}
 
@@ -374,13 +376,15 @@ An episode is a *success* if every agent arrives. An agent's arrival is *safe* i
 planner that searches four steps ahead and knows its neighbours' plans has a reward of 79.3, 79.0 and 76.2 with 3, 7 and
 15 agents, and 0.06, 0.11 and 0.18 collisions. It is not part of this project.
 
+{episodes_note(part_of(results, "crowds"))}
+
 {crowd_table(results)}
 
 ### Navigation under loss
 
 `masked` has no imputer: each agent learns from those of its own steps that arrived.
 
-{lookahead_note(results)}
+{navigation_notes(part_of(results, "navigation_loss"))}
 
 {navigation_loss_table(results)}
 
@@ -392,11 +396,7 @@ Every method has the features and reward terms of the `tuned` recipe, except in 
 train on the sum of the agents' rewards. *Sample complexity* compares the mean return over the whole learning curve,
 which is higher for a method that learns sooner.
 
-{lookahead_note(results)}
-
-{exploration_note(results)}
-
-{episodes_note(results, [run for run in results if run.startswith(envs.TASKS)])}
+{navigation_notes(part_of(results, "motivation", "baselines", "paper_recipe", "scalability", "tasks"))}
 
 {verdict_table(list(claims.informarl_claims(results)), claims.motivation_claims(results, paper=True))}
 
@@ -426,8 +426,8 @@ RMAPPO learns Target with 3 agents. The rows differ in what an agent is given as
 
 ### Scalability
 
-A policy is trained with one number of agents and tested with another. Here and in the next table, a cell gives
-reward / completion time / collisions / success, each a mean over {seeds(results, *transferred)} seeds.
+A policy is trained with one number of agents and tested with another. A cell gives
+reward / completion time / collisions / success, each a mean over {seeds(results, *part_of(results, "scalability"))} seeds.
 
 {transfer_table(results)}
 
@@ -435,7 +435,7 @@ reward / completion time / collisions / success, each a mean over {seeds(results
 
 {rule_note(results)}
 
-RMAPPO has {rmappo_seeds[3]} seeds with 3 agents, and {rmappo_seeds[7]} with 7.
+The cells are as in the last table, and the claims above give each run's number of seeds.
 
 {task_table(results)}
 
@@ -443,6 +443,8 @@ RMAPPO has {rmappo_seeds[3]} seeds with 3 agents, and {rmappo_seeds[7]} with 7.
 
 Here the network chooses each agent's place. One policy for each task is trained with 5 agents for 400,000 steps. The
 cells are means over {seeds(results, *(f"{task}5_informarl" for task in experiments.TASKS))} seeds.
+
+{episodes_note(part_of(results, "coordination"))}
 
 {coordination_table(results)}
 

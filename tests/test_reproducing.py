@@ -421,6 +421,21 @@ def test_the_page_says_when_a_baseline_explored_for_longer():
     assert "explored for longer" in report.exploration_note({"target7_dgn_atoc": made_up([1], exploration_steps=50_000)})
 
 
+def test_a_section_s_notes_name_its_own_runs_alone():
+    results = curves.read([PUBLISHED])
+    for run in results.values():
+        run.final[curves.FIXED_TEST] = np.ones(1)
+    del results["line5_informarl"].final[curves.FIXED_TEST]
+    sections = re.split(r"^#+ ", report.page(results, [], False), flags=re.MULTILINE)
+    assert [text.splitlines()[0] for text in sections if "`line5_*` were scored on other" in text] == ["Learnt coordination"]
+
+
+def test_every_baseline_that_ends_level_with_informarl_is_named():
+    scores = {"informarl_short": 100, "rqmix": 99, "emp": 97, "gpg": 105}  # the margin is 2%
+    results = {f"target7_{method}": made_up([x - 0.1, x, x + 0.1]) for method, x in scores.items()}
+    assert report.rivals_list(results) == "- With 7 agents on Target, these end level with InforMARL: RQMIX; GPG."
+
+
 def test_a_claim_in_tag_needs_the_same_opponents_on_both_sides():
     def run(score, **settings):
         scores = score + np.array([-0.1, 0, 0.1])
