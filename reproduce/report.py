@@ -247,7 +247,7 @@ def note(results: Results, runs: list[str], is_outdated: Callable[[curves.Result
 
 
 def lookahead_note(results: Results) -> str:
-    runs = [run for run in results if run.startswith("target") and run != CROWD and not run.endswith("_paper")]
+    runs = [run for run in results if run.startswith("target") and not run.endswith("_paper")]
     words = "on Target had `--lookahead none`.** `bash run_all.sh` uses the default, which collides less."
     return note(results, runs, lambda run: not curves.has_lookahead(run), words)
 
@@ -442,7 +442,7 @@ The cells are as in the last table, and the claims above give each run's number 
 ### Learnt coordination
 
 Here the network chooses each agent's place. One policy for each task is trained with 5 agents for 400,000 steps. The
-cells are means over {seeds(results, *(f"{task}5_informarl" for task in experiments.TASKS))} seeds.
+cells are means over {seeds(results, *part_of(results, "coordination"))} seeds.
 
 {episodes_note(part_of(results, "coordination"))}
 
