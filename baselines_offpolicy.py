@@ -418,19 +418,19 @@ class Learner(informarl.Learner):
         self.updates.add_(1)
 
         # Each target moves a share tau of the way towards its network.
-        for target, weights in self.followers:
-            target.lerp_(weights, self.args.tau)
+        for name, target in self.targets.items():
+            target.flat.lerp_(self.optimisers[name].flat, self.args.tau)
 
     @cached_property
-    def followers(self) -> list[tuple[Tensor, Tensor]]:
-        """The weights of each target network and of the network that it follows, each as one row."""
-        pairs = []
+    def targets(self) -> dict[str, stacked.Flat]:
+        """The weights of each target network as one row, by the name of the network that it follows."""
+        rows = {}
         for name, net, target in ("actor", self.actor.net, self.target_net), ("critic", self.critic, self.target_critic):
             twins = zip(net.parameters(), target.parameters(), strict=True)
             following = [slow for weight, slow in twins if weight.requires_grad]
             if following:  # VDN's sum has no weights, and DGN has no critic
-                pairs.append((stacked.flatten(following).flat, self.optimisers[name].flat))
-        return pairs
+                rows[name] = stacked.flatten(following)
+        return rows
 
     def learn(self, received: Received) -> None:
         self.store(received)
@@ -441,6 +441,8 @@ class Learner(informarl.Learner):
 
         while self.updates < steps // self.args.update_every:
             self.update(self.sample())
+        for name, target in self.targets.items():
+            stacked.require_in_row(f"target {name}", target)
 
 
 @runlog.entry_point

@@ -345,10 +345,10 @@ def require_as_drawn(owner: nn.Module) -> None:
             raise UserError(f"Your starting weights for `{name}` would be drawn anew. Set them in Agents.restart instead.")
 
 
-def require_in_row(name: str, adam: Adam) -> None:
-    """Refuse a network whose weights have left the row that `flatten` put them in, which is all that Adam changes."""
-    row = adam.flat.untyped_storage().data_ptr()
-    if any(weight.untyped_storage().data_ptr() != row for weight in adam.params):
+def require_in_row(name: str, net: Adam | Flat) -> None:
+    """Refuse a network whose weights have left the row that `flatten` put them in, which is all that an update changes."""
+    row = net.flat.untyped_storage().data_ptr()
+    if any(weight.untyped_storage().data_ptr() != row for weight in net.params):
         raise UserError(
             f"A weight of `{name}` was given new memory, and is no longer trained. Change weights in place, with copy_(). "
             "For a memory, use stacked.GRU, or leave out flatten_parameters()."

@@ -136,6 +136,15 @@ def test_both_target_networks_move_a_share_tau_of_the_way(algo):
         assert_close(slow, 0.75 * old + 0.25 * fast)
 
 
+def test_a_target_weight_that_would_no_longer_follow_is_refused():
+    learner = learner_of("rmaddpg")
+    learner.learn(learner.receive(rollout(learner)))
+    weight = learner.target_critic.head.weight
+    weight.data = weight.data.clamp(-1, 1)
+    with pytest.raises(runlog.UserError, match="`target critic` was given new memory"):
+        learner.learn(learner.receive(rollout(learner)))
+
+
 def test_a_message_goes_from_the_heard_to_the_hearer_alone():
     layer, h = informarl.Attention(16, 1), torch.randn(1, 1, 3, 16)
     heard = torch.zeros(1, 1, 3, 3, dtype=torch.bool)
