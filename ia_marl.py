@@ -41,6 +41,8 @@ from runlog import UserError
 
 # 1. Flags
 
+Recipe = Literal["tuned", "tag", "paper"]
+
 
 @dataclass
 class Args(runlog.RunArgs, envs.LossArgs):
@@ -54,8 +56,8 @@ class Args(runlog.RunArgs, envs.LossArgs):
     """predators in tag"""
     env_kwargs: str = "{}"
     """options for a module's parallel_env(), as a JSON object"""
-    recipe: Literal["tuned", "paper"] = "tuned"
-    """sets the defaults of the flags below; --recipe paper --help shows the paper's"""
+    recipe: Recipe = "tuned"
+    """sets the defaults of the flags below, and is tag for --env-id tag; --recipe paper --help shows the paper's"""
     total_timesteps: int | None = None
     """joint environment steps per seed, pre-training not counted (None: 200,000, and more with loss or a larger team)"""
     num_envs: int = 20
@@ -121,10 +123,20 @@ class Args(runlog.RunArgs, envs.LossArgs):
 
 
 @dataclass
+class TagArgs(Args):
+    """Train IA-MARL on tag, where actors and target networks must move fast to keep up with an opponent that learns."""
+
+    recipe: Recipe = "tag"
+    env_id: str = "tag"
+    actor_learning_rate: float = 0.005
+    tau: float = 0.1
+
+
+@dataclass
 class PaperArgs(Args):
     """Train IA-MARL with every setting that the paper states, or takes over from MADDPG."""
 
-    recipe: Literal["tuned", "paper"] = "paper"
+    recipe: Recipe = "paper"
     total_timesteps: int | None = 600_000
     gain_hiding: float = 0.0
     learning_rate: float = 0.01
@@ -136,7 +148,7 @@ class PaperArgs(Args):
     update_every: float | None = None
 
 
-RECIPES = {"tuned": Args, "paper": PaperArgs}
+RECIPES: dict[str, type[Args]] = {"tuned": Args, "tag": TagArgs, "paper": PaperArgs}
 
 
 def make_env(args: Args, batch: int) -> tuple[envs.Team, envs.Play]:
@@ -1020,7 +1032,9 @@ def find_opponents(args: Args) -> list[Agents]:
 
 
 def main() -> None:
-    runlog.cli(train, PaperArgs if runlog.peek("recipe") == "paper" else Args)
+    default = "tag" if runlog.peek("env_id") == "tag" else "tuned"
+    recipe = runlog.peek("recipe") or default
+    runlog.cli(train, RECIPES.get(recipe, Args))  # Args refuses a recipe that it does not know
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ METHOD_FLAGS = {  # of the methods that are no imputer
     "drop": "--update-rule drop",
 }
 # In this many steps MADDPG levels off when nothing is lost. Heavy loss and the paper's recipe are slower, and get more.
-STEPS = {"pairs1": 200_000, "pairs2": 300_000, "tag3": 600_000, "tag4": 900_000, "tag5": 1_200_000}
+STEPS = {"pairs1": 200_000, "pairs2": 300_000, "tag3": 400_000, "tag4": 500_000, "tag5": 600_000}
 MORE_STEPS = 600_000
 
 
@@ -136,7 +136,7 @@ class Maddpg:
         if kind == "pairs":
             flags = [f"--num-pairs {size}"]
         else:
-            flags = [f"--env-id tag --num-predators {size} --eval-every 50000"]
+            flags = [f"--recipe tag --num-predators {size} --eval-every 50000"]
         if self.paper:
             flags.append("--recipe paper")
 
@@ -409,6 +409,8 @@ DEFINING = set(
     "gru reward critic imputer update_rule p_missing p_missing_per_agent burst_length lose "
     "total_timesteps eval_episodes".split()
 )
+# The learner of format 1 was slower, and its runs had these lengths.
+FORMAT_1_STEPS = {"pairs1": 600_000, "pairs2": 600_000, "tag3": 600_000, "tag4": 900_000, "tag5": 1_200_000}
 
 
 def differences(name: str, settings: dict[str, Any], is_format_1: bool) -> str:
@@ -425,8 +427,8 @@ def differences(name: str, settings: dict[str, Any], is_format_1: bool) -> str:
         may_differ = {"num_seeds", "fast_matmul"}
         if is_format_1:
             may_differ |= ours_as_stored.keys() - DEFINING
-        if is_format_1 and name.startswith("pairs") and settings["total_timesteps"] == MORE_STEPS:
-            may_differ.add("total_timesteps")  # that learner was slower, and every such run had this length
+        if is_format_1 and settings["total_timesteps"] == FORMAT_1_STEPS.get(name.split("_")[0]):
+            may_differ.add("total_timesteps")
         theirs = settings | {flag: ours_as_stored[flag] for flag in may_differ & ours_as_stored.keys()}
         del theirs["script"]
         found.append(runlog.differences(theirs, ours, extending=False))
