@@ -146,6 +146,11 @@ def describe(method: Method) -> list[str]:
     return [method.name, str(len(method.scores)), steps, mean, f"{interquartile_mean(method.scores):.2f}"]
 
 
+def recipe_of(run: Result) -> str:
+    """Empty for a row of a table that does not say."""
+    return str((run.settings or {}).get("recipe", ""))
+
+
 def against(yours: Method, ours: Method) -> list[str]:
     """The last three."""
     unlike = []
@@ -160,6 +165,8 @@ def against(yours: Method, ours: Method) -> list[str]:
         unlike.append("test episodes")
     if ours.run.world.startswith(("pairs", "tag")) and curves.HAS_RECIPE not in ours.run.final:
         unlike.append("recipe (earlier defaults)")
+    elif recipe_of(yours.run) and recipe_of(ours.run) not in ("", recipe_of(yours.run)):
+        unlike.append(f"recipe ({recipe_of(ours.run)})")
     if (curves.LEARNT in yours.run.final) != (curves.LEARNT in ours.run.final):
         unlike.append("assignment")
     if curves.has_lookahead(yours.run) != curves.has_lookahead(ours.run):

@@ -32,7 +32,7 @@ class Args:
 
 
 def trained(out: Path, size: int, critic: Literal["central", "local"]) -> ia_marl.Agents:
-    """Both sides of tag after they have learnt together, with the default recipe."""
+    """Both sides of tag after they have learnt together, with the `tuned` recipe."""
     folder = str(out / f"tag{size}_{critic}")
     args = ia_marl.Args(
         env_id="tag",

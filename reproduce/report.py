@@ -46,16 +46,19 @@ def kept_cell(results: Results, run: str, lossless: str) -> str:
     return with_range(claims.kept(results[run], results[lossless]), ".0%")
 
 
+def tally(verdicts: Iterable[str]) -> str:
+    return ", ".join(f"{count} {verdict}" for verdict, count in Counter(verdicts).most_common())
+
+
 def verdict_table(rows: list[claims.Claim], under_paper: Iterable[claims.Claim]) -> str:
     """The last column has the verdicts under the paper's own recipe. It is left out if there are none."""
-    counts = Counter(row.verdict for row in rows)
-    tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+    introduction = f"Of {len(rows)} claims: {tally(row.verdict for row in rows)}."
     header = ["Claim", "First (seeds)", "Second (seeds)", "Verdict"]
     paper = {claim.words: claim.verdict for claim in under_paper if claim.verdict != "not run"}
     if not paper:
-        return f"Of {len(rows)} claims: {tally}. None has been judged under `--recipe paper`.\n\n" + table(header, rows)
+        return f"{introduction} None has been judged under `--recipe paper`.\n\n" + table(header, rows)
     with_paper = [[*row, paper.get(row.words, "")] for row in rows]
-    introduction = f"Of {len(rows)} claims: {tally}. The column `paper` gives the verdict under `--recipe paper`."
+    introduction += f" The column `paper` judges {len(paper)} of them under `--recipe paper`: {tally(paper.values())}."
     return introduction + "\n\n" + table([*header, "`paper`"], with_paper)
 
 
@@ -78,6 +81,15 @@ def rivals_list(results: Results) -> str:
 def slides_table(results: Results) -> str:
     rows = [claim for claim in claims.slides_claims(results) if claim.verdict != "not run"]
     return table(["Tested with", "Our reward (seeds)", "The slides'", "`paper`"], rows)
+
+
+def recipes_table(results: Results) -> str:
+    """With one pair: each method that has been run under the paper's recipe, beside its run under ours."""
+    rows = []
+    for run in sorted(part_of(results, "paper_figures")):
+        method = run.removeprefix("pairs1_paper_")
+        rows.append([f"`{method}`", cell(results, f"pairs1_{method}", "return"), cell(results, run, "return")])
+    return table(["Method", "`tuned`", "`paper`"], rows)
 
 
 def tag_table(results: Results) -> str:
@@ -465,6 +477,13 @@ its curve still rises. The times of Fig. 7 are for 1,000 episodes of one seed.
 {table(["Claim on time", "First", "Second", "Verdict"], list(claims.timing_claims(results)))}
 
 {show("fig2", "fig3", "fig4", "fig5", "fig6", "fig7")}
+
+### Scores under both recipes
+
+These are the returns behind the column `paper`, with one pair. That recipe learns more slowly, and has
+{experiments.MORE_STEPS:,} steps where `tuned` has {experiments.STEPS["pairs1"]:,}.
+
+{recipes_table(results)}
 """
     yours = sorted(name for name in drawn if name.startswith("yours"))
     if yours:

@@ -103,6 +103,19 @@ def test_resume_needs_no_other_flag(script, short_episodes, monkeypatch):
     assert_same_run("whole", "called")
 
 
+@pytest.mark.parametrize(
+    "flags, recipe, tau",
+    [("--env-id tag", "tag", 0.1), ("--env_id=tag", "tag", 0.1), ("--recipe tag", "tag", 0.1)]
+    + [("--env-id tag --recipe tuned", "tuned", 0.01), ("--env-id tag --tau 0.5", "tag", 0.5)],
+)
+def test_tag_has_its_own_recipe_unless_another_is_typed_or_stored(flags, recipe, tau, short_episodes, monkeypatch):
+    short = "--total-timesteps 100 --learning-starts 0 --batch-size 8 --eval-episodes 5 --no-pool --run-dir tag"
+    command(ia_marl.main, f"ia_marl.py {flags} {short}", monkeypatch)
+    command(ia_marl.main, "ia_marl.py --env-id tag --resume --run-dir tag --total-timesteps 200", monkeypatch)
+    stored = runlog.stored_settings("tag")
+    assert (stored["env_id"], stored["recipe"], stored["tau"], stored["total_timesteps"]) == ("tag", recipe, tau, 200)
+
+
 def test_tag_s_opponents_stay_with_the_run(short_episodes, monkeypatch):
     tag = "--env-id tag --p-missing 0 --total-timesteps 250"
     run("ia_marl", f"{tag} --seed 2 --run-dir fixed")

@@ -93,7 +93,7 @@ def test_a_name_stands_for_its_flags():
     by_name = {job.name: job for job in listing()}
     tag = by_name["tag4_gain_p0.3_pre10000"].settings()
     assert (tag.env_id, tag.num_predators, tag.p_missing, tag.pretrain_episodes, tag.num_seeds) == ("tag", 4, 0.3, 10000, 10)
-    assert tag.pool and not tag.against
+    assert tag.pool and not tag.against and tag.recipe == "tag"
     paper = by_name["pairs1_paper_gain_p0.1_pre10000_nomask"].settings()
     assert (paper.recipe, paper.batch_size, paper.update_rule, paper.total_timesteps) == ("paper", 1024, "all", 600_000)
     heavy = by_name["pairs3_heavy_drop_p0.5"].settings()
@@ -416,6 +416,15 @@ def test_the_pages_say_which_runs_on_target_had_no_lookahead():
     assert "runs `target3_rvdn` on" in report.lookahead_note({"target3_rvdn": old, "target3_emp": new})
 
 
+def test_a_run_of_another_recipe_is_marked_unless_it_names_none():
+    def method(**settings):
+        run = made_up([1, 2], **settings)
+        return compare.Method("", run.final["return"], run._replace(final=run.final | {curves.HAS_RECIPE: np.ones(1)}))
+
+    yours = method(recipe="tuned"), method(recipe="tag"), method()
+    assert ["recipe (tag)" in compare.against(one, method(recipe="tag"))[-1] for one in yours] == [True, False, False]
+
+
 def test_the_page_says_when_a_baseline_explored_for_longer():
     assert report.exploration_note({"target3_rvdn": made_up([1], exploration_steps=10_000), "target3_gpg": made_up([1])}) == ""
     assert "explored for longer" in report.exploration_note({"target7_dgn_atoc": made_up([1], exploration_steps=50_000)})
@@ -487,6 +496,8 @@ def test_the_paper_column_and_the_overview_read_their_own_runs():
     text = report.verdict_table(list(claims.ia_marl_claims(results)), claims.ia_marl_claims(results, paper=True))
     (row,) = (line for line in text.splitlines() if "`gain_p0.1` matches" in line)
     assert "| Verdict | `paper` |" in text and row.endswith("| reproduced | not reproduced |")
+    assert "judges 1 of them under `--recipe paper`: 1 not reproduced." in text
+    assert report.recipes_table(results).splitlines()[2] == "| `gain_p0.1` | -6.0 ± 0.0 | -9.0 ± 0.0 |"
     assert report.overview_table(results).splitlines()[2].endswith("| 1 | 0 | 0 |")
     assert report.rivals_list(results) == "- `drop` does as well as GAIN: 1 pair at p = 0.1."
     del results["pairs1_maddpg"]  # which sets the margin
