@@ -606,6 +606,15 @@ def test_a_folder_is_one_of_our_runs_only_with_that_run_s_settings(mine, tmp_pat
         assert names(name, **ours) == [f"{name} (yours)"]
 
 
+@pytest.mark.parametrize("size, steps", [(3, 600_000), (4, 900_000), (5, 1_200_000)])
+def test_a_tag_run_of_format_1_is_still_ours_at_the_length_that_it_had(size, steps):
+    stored = dataclasses.asdict(ia_marl.PaperArgs(env_id="tag", num_predators=size, total_timesteps=steps))
+    stored["script"] = "ia_marl"
+    assert experiments.differences(f"tag{size}_maddpg", stored, is_format_1=True) == ""
+    assert "--total-timesteps" in experiments.differences(f"tag{size}_maddpg", stored, is_format_1=False)
+    assert experiments.differences(f"tag{size}_maddpg", stored | {"total_timesteps": 1000}, is_format_1=True)
+
+
 def test_a_table_of_format_1_keeps_our_runs_and_a_new_row_without_settings_is_the_user_s(tmp_path):
     old = [line.replace("a,w", "pairs1_gain_p0.2,pairs1") for line in [*TABLE, "a,w,eval_episodes,0,500,"]]
     migrated = read_lines(old, tmp_path)
