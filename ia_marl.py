@@ -22,6 +22,7 @@ Each agent of each seed has an actor and a critic of its own. All S * N are rows
 """
 
 import copy
+import inspect
 import math
 import sys
 from collections.abc import Sequence
@@ -57,7 +58,7 @@ class Args(runlog.RunArgs, envs.LossArgs):
     env_kwargs: str = "{}"
     """options for a module's parallel_env(), as a JSON object"""
     recipe: Recipe = "tuned"
-    """sets the defaults of the flags below, and is tag for --env-id tag; --recipe paper --help shows the paper's"""
+    """sets the other flags' defaults, which --recipe NAME --help shows; left out, it is tag for --env-id tag"""
     total_timesteps: int | None = None
     """joint environment steps per seed, pre-training not counted (None: 200,000, and more with loss or a larger team)"""
     num_envs: int = 20
@@ -569,6 +570,7 @@ class Learner(nn.Module):
 @runlog.entry_point
 def train(args: Args) -> dict[str, Any]:
     """The paper's Algorithm 2. Returns what summary.json holds."""
+    default_to_tag_recipe(args)
     check_flags(args)
     runlog.set_seed(args.seed)
     with runlog.checking_input():
@@ -832,6 +834,18 @@ def replay_capacity(args: Args, world: envs.Team, steps: int, pretrain_episodes:
     return max(one_rollout, min(asked_for, can_fill))
 
 
+def default_to_tag_recipe(args: Args) -> None:
+    """A new run of tag that names no recipe gets tag's. So does a variant, or it would learn otherwise than its baseline."""
+    written = vars(args)["written"]
+    is_resumed = args.resume and args.run_dir and runlog.stored_settings(args.run_dir)
+    if args.env_id != "tag" or args.recipe != "tuned" or "recipe" in written or is_resumed:
+        return
+    for name in inspect.get_annotations(TagArgs):  # the flags that TagArgs sets
+        is_chosen = name in written or getattr(args, name) != getattr(Args, name)  # by the caller, or by a subclass
+        if not is_chosen:
+            setattr(args, name, getattr(TagArgs, name))
+
+
 def check_flags(args: Args) -> None:
     runlog.require_script(args, "ia_marl")
     counts = "num_seeds num_pairs num_predators total_timesteps num_envs imputer_steps hidden_size batch_size buffer_size"
@@ -1032,9 +1046,8 @@ def find_opponents(args: Args) -> list[Agents]:
 
 
 def main() -> None:
-    default = "tag" if runlog.peek("env_id") == "tag" else "tuned"
-    recipe = runlog.peek("recipe") or default
-    runlog.cli(train, RECIPES.get(recipe, Args))  # Args refuses a recipe that it does not know
+    recipe = runlog.peek("recipe") or ""
+    runlog.cli(train, RECIPES.get(recipe, Args))
 
 
 if __name__ == "__main__":

@@ -146,7 +146,7 @@ def peek(name: str) -> str | None:
     It comes from the command line or, if it is left out under --resume, from the stored run.
     """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(flag(name), f"--{name}", nargs="?")
+    parser.add_argument(flag(name), nargs="?")
     parser.add_argument("--run-dir", "--run_dir", nargs="?")
     parser.add_argument("--resume", action=argparse.BooleanOptionalAction)
     typed, _ = parser.parse_known_args()

@@ -350,7 +350,7 @@ def require_in_row(name: str, net: Adam | Flat) -> None:
     row = net.flat.untyped_storage().data_ptr()
     if any(weight.untyped_storage().data_ptr() != row for weight in net.params):
         raise UserError(
-            f"A weight of `{name}` was given new memory, and is no longer trained. Change weights in place, with copy_(). "
+            f"A weight of `{name}` was given new memory, and is no longer updated. Change weights in place, with copy_(). "
             "For a memory, use stacked.GRU, or leave out flatten_parameters()."
         )
 

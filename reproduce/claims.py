@@ -241,6 +241,12 @@ def ia_marl_claims(results: Results, paper: bool = False) -> Iterator[Claim]:
                 yield claim(6, "pairs1", f"gain_p{p}_pre10000{mask}", "beats", f"{other}_p{p}{mask}")
 
 
+def timed_alike(a: curves.Result, b: curves.Result) -> bool:
+    """A seed's time depends on how many run side by side, and on the precision."""
+    same_speed = curves.same_setting(a, b, "num_seeds") and curves.same_setting(a, b, "fast_matmul")
+    return same_speed and curves.same_learner(a, b)
+
+
 def timing_claims(results: Results) -> Iterator[Claim]:
     """Fig. 7. A run has one timing, which its seeds share, so the two numbers are compared as they are."""
 
@@ -270,7 +276,7 @@ def timing_claims(results: Results) -> Iterator[Claim]:
     gain_growth = gain["tag4"] / gain["pairs1"]
     words = "Fig. 7. From 2 agents to 5, MADDPG's time grows faster than GAIN's"
     smallest, largest = results.get(TIMED["pairs1"]), results.get(TIMED["tag4"])
-    if smallest and largest and not curves.same_learner(smallest, largest):
+    if smallest and largest and not timed_alike(smallest, largest):
         yield unlike(words)
     else:
         yield exceeds(words, maddpg_growth, gain_growth, "times")

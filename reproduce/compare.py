@@ -146,11 +146,6 @@ def describe(method: Method) -> list[str]:
     return [method.name, str(len(method.scores)), steps, mean, f"{interquartile_mean(method.scores):.2f}"]
 
 
-def recipe_of(run: Result) -> str:
-    """Empty for a row of a table that does not say."""
-    return str((run.settings or {}).get("recipe", ""))
-
-
 def against(yours: Method, ours: Method) -> list[str]:
     """The last three."""
     unlike = []
@@ -163,10 +158,11 @@ def against(yours: Method, ours: Method) -> list[str]:
     both_fixed = curves.FIXED_TEST in yours.run.final and curves.FIXED_TEST in ours.run.final
     if not both_fixed or yours.run.final.get("eval_episodes") != ours.run.final.get("eval_episodes"):
         unlike.append("test episodes")
+    your_recipe, our_recipe = curves.recipe_of(yours.run), curves.recipe_of(ours.run)
     if ours.run.world.startswith(("pairs", "tag")) and curves.HAS_RECIPE not in ours.run.final:
         unlike.append("recipe (earlier defaults)")
-    elif recipe_of(yours.run) and recipe_of(ours.run) not in ("", recipe_of(yours.run)):
-        unlike.append(f"recipe ({recipe_of(ours.run)})")
+    elif your_recipe and our_recipe and your_recipe != our_recipe:
+        unlike.append(f"recipe ({our_recipe})")
     if (curves.LEARNT in yours.run.final) != (curves.LEARNT in ours.run.final):
         unlike.append("assignment")
     if curves.has_lookahead(yours.run) != curves.has_lookahead(ours.run):

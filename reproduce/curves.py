@@ -119,8 +119,22 @@ def same_learner(a: Result, b: Result) -> bool:
     return (HAS_RECIPE in a.final) == (HAS_RECIPE in b.final)
 
 
+def recipe_of(result: Result) -> str:
+    """It is empty where a table's rows do not say."""
+    settings = result.settings or {}
+    if settings.get("script") == "ia_marl" and HAS_RECIPE not in result.final:
+        return "earlier defaults"
+    return str(settings.get("recipe", ""))
+
+
+def same_setting(a: Result, b: Result, name: str) -> bool:
+    return (a.settings or {}).get(name) == (b.settings or {}).get(name)
+
+
 def alike(a: Result, b: Result) -> bool:
     """Whether two of our runs had the same learner, inputs and test, so that a difference is the method's."""
+    if HAS_RECIPE in a.final and not (same_setting(a, b, "recipe") and same_setting(a, b, "total_timesteps")):
+        return False
     same_inputs = has_lookahead(a) == has_lookahead(b) and (LEARNT in a.final) == (LEARNT in b.final)
     same_test = meets_pool(a) == meets_pool(b) and (FIXED_TEST in a.final) == (FIXED_TEST in b.final)
     return same_learner(a, b) and same_inputs and same_test

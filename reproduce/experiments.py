@@ -136,9 +136,11 @@ class Maddpg:
         if kind == "pairs":
             flags = [f"--num-pairs {size}"]
         else:
-            flags = [f"--recipe tag --num-predators {size} --eval-every 50000"]
+            flags = [f"--env-id tag --num-predators {size} --eval-every 50000"]
         if self.paper:
             flags.append("--recipe paper")
+        elif kind == "tag":
+            flags.append("--recipe tag")
 
         steps = MORE_STEPS if self.heavy or self.paper else STEPS[self.world]
         flags.append(f"--num-seeds {self.seeds(protocol)} --total-timesteps {steps}")
@@ -417,6 +419,7 @@ def differences(name: str, settings: dict[str, Any], is_format_1: bool) -> str:
     """In words, how a folder's stored settings differ from those of our run of that name, under every protocol."""
     if name in RETIRED:
         return "" if is_format_1 else "no experiment makes that run any more"
+    world, *_ = name.split("_")
     found = []
     for protocol in PROTOCOLS.values():
         (job,) = (job for job in jobs_of(EXPERIMENTS, protocol) if job.name == name)
@@ -427,7 +430,7 @@ def differences(name: str, settings: dict[str, Any], is_format_1: bool) -> str:
         may_differ = {"num_seeds", "fast_matmul"}
         if is_format_1:
             may_differ |= ours_as_stored.keys() - DEFINING
-        if is_format_1 and settings["total_timesteps"] == FORMAT_1_STEPS.get(name.split("_")[0]):
+        if is_format_1 and settings["total_timesteps"] == FORMAT_1_STEPS.get(world):
             may_differ.add("total_timesteps")
         theirs = settings | {flag: ours_as_stored[flag] for flag in may_differ & ours_as_stored.keys()}
         del theirs["script"]

@@ -36,6 +36,7 @@ def trained(out: Path, size: int, critic: Literal["central", "local"]) -> ia_mar
     folder = str(out / f"tag{size}_{critic}")
     args = ia_marl.Args(
         env_id="tag",
+        recipe="tuned",
         num_predators=size,
         critic=critic,
         pool=False,

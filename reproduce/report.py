@@ -85,11 +85,13 @@ def slides_table(results: Results) -> str:
 
 def recipes_table(results: Results) -> str:
     """With one pair: each method that has been run under the paper's recipe, beside its run under ours."""
+    tuned = {run: result for run, result in results.items() if curves.recipe_of(result) == "tuned"}
     rows = []
     for run in sorted(part_of(results, "paper_figures")):
         method = run.removeprefix("pairs1_paper_")
-        rows.append([f"`{method}`", cell(results, f"pairs1_{method}", "return"), cell(results, run, "return")])
-    return table(["Method", "`tuned`", "`paper`"], rows)
+        scores = [cell(tuned, f"pairs1_{method}", "return"), cell(results, run, "return")]
+        rows.append([f"`{method}`", seeds(results, f"pairs1_{method}", run), *scores])
+    return table(["Method", "Seeds", "`tuned`", "`paper`"], rows)
 
 
 def tag_table(results: Results) -> str:
@@ -100,7 +102,8 @@ def tag_table(results: Results) -> str:
             run = f"tag{size}_{method}"
             if all(name in results and curves.meets_pool(results[name]) for name in (run, lossless)):
                 sides = [cell(results, run, metric) for metric in ("predator_return", "prey_return")]
-                kept = kept_cell(results, run, lossless) if run != lossless else ""
+                is_comparable = run != lossless and curves.alike(results[run], results[lossless])
+                kept = kept_cell(results, run, lossless) if is_comparable else ""
                 rows.append([str(size), f"`{method}`", seeds(results, run), *sides, kept])
     return table(["Predators", "Method", "Seeds", "As predators", "As prey", "Gain kept"], rows)
 
@@ -272,7 +275,7 @@ def exploration_note(results: Results) -> str:
 
 
 def rule_note(results: Results) -> str:
-    runs = [run for run in results if run.startswith(experiments.TASKS) and "5_" not in run]
+    runs = list(part_of(results, "tasks"))
     words = "had `--assignment rule`,** so a fixed rule did the coordinating, also in the claims above."
     return note(results, runs, lambda run: curves.LEARNT not in run.final, words)
 
@@ -478,7 +481,7 @@ its curve still rises. The times of Fig. 7 are for 1,000 episodes of one seed.
 
 {show("fig2", "fig3", "fig4", "fig5", "fig6", "fig7")}
 
-### Scores under both recipes
+### Scores under the paper's recipe
 
 These are the returns behind the column `paper`, with one pair. That recipe learns more slowly, and has
 {experiments.MORE_STEPS:,} steps where `tuned` has {experiments.STEPS["pairs1"]:,}.

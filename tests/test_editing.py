@@ -105,7 +105,7 @@ def test_resume_needs_no_other_flag(script, short_episodes, monkeypatch):
 
 @pytest.mark.parametrize(
     "flags, recipe, tau",
-    [("--env-id tag", "tag", 0.1), ("--env_id=tag", "tag", 0.1), ("--recipe tag", "tag", 0.1)]
+    [("--env-id tag", "tag", 0.1), ("--recipe tag", "tag", 0.1)]
     + [("--env-id tag --recipe tuned", "tuned", 0.01), ("--env-id tag --tau 0.5", "tag", 0.5)],
 )
 def test_tag_has_its_own_recipe_unless_another_is_typed_or_stored(flags, recipe, tau, short_episodes, monkeypatch):
@@ -114,6 +114,17 @@ def test_tag_has_its_own_recipe_unless_another_is_typed_or_stored(flags, recipe,
     command(ia_marl.main, "ia_marl.py --env-id tag --resume --run-dir tag --total-timesteps 200", monkeypatch)
     stored = runlog.stored_settings("tag")
     assert (stored["env_id"], stored["recipe"], stored["tau"], stored["total_timesteps"]) == ("tag", recipe, tau, 200)
+
+
+def test_a_variant_gets_tag_s_recipe_too_but_for_what_it_sets_itself(short_episodes):
+    @dataclasses.dataclass
+    class Mine(ia_marl.Args):
+        tau: float = 0.3
+
+    short = {"total_timesteps": 100, "learning_starts": 0, "batch_size": 8, "eval_episodes": 5, "pool": False}
+    ia_marl.train(Mine(env_id="tag", run_dir="mine", **short))
+    stored = runlog.stored_settings("mine")
+    assert (stored["recipe"], stored["actor_learning_rate"], stored["tau"]) == ("tag", 0.005, 0.3)
 
 
 def test_tag_s_opponents_stay_with_the_run(short_episodes, monkeypatch):

@@ -339,6 +339,8 @@ def test_fig7_compares_the_two_halves_of_the_time_and_their_growth():
         ("8.00 s", "6.00 s", "reproduced in one timing"),
         ("4.00 times", "2.00 times", "reproduced in one timing"),
     ]
+    results["tag4_gain_p0.1_pre10000"] = results["tag4_gain_p0.1_pre10000"]._replace(settings={"num_seeds": 3})
+    assert list(claims.timing_claims(results))[-1].first == "unlike runs"
 
 
 @pytest.fixture(scope="module")
@@ -423,6 +425,18 @@ def test_a_run_of_another_recipe_is_marked_unless_it_names_none():
 
     yours = method(recipe="tuned"), method(recipe="tag"), method()
     assert ["recipe (tag)" in compare.against(one, method(recipe="tag"))[-1] for one in yours] == [True, False, False]
+    migrated = compare.Method("", np.ones(2), made_up([1, 2], script="ia_marl", recipe="paper"))  # a folder of format 1
+    assert "recipe (paper)" in compare.against(migrated, method(recipe="paper"))[-1]
+
+
+@pytest.mark.parametrize("changed", [{"recipe": "paper"}, {"total_timesteps": 5}])
+def test_no_verdict_or_share_rests_on_runs_of_two_recipes_or_lengths(changed):
+    results = curves.read([PUBLISHED])
+    results = {name: run for name, run in results.items() if name.startswith("tag3")}
+    assert "%" in report.tag_table(results)
+    results["tag3_maddpg"].settings.update(changed)
+    assert {claim.first for claim in claims.ia_marl_claims(results) if claim.verdict != "not run"} == {"unlike runs"}
+    assert "%" not in report.tag_table(results)
 
 
 def test_the_page_says_when_a_baseline_explored_for_longer():
@@ -493,11 +507,13 @@ def test_the_paper_column_and_the_overview_read_their_own_runs():
         f"pairs1_{name}": curves.Result("pairs1", {"return": x + noise, "listener_ignoring_messages": -16 + noise}, {})
         for name, x in scores.items()
     }
+    assert report.recipes_table(results).splitlines()[2] == "| `gain_p0.1` | 3 |  | -9.0 ± 0.0 |"  # it may not be `tuned`
+    results["pairs1_gain_p0.1"] = results["pairs1_gain_p0.1"]._replace(settings={"recipe": "tuned"})
     text = report.verdict_table(list(claims.ia_marl_claims(results)), claims.ia_marl_claims(results, paper=True))
     (row,) = (line for line in text.splitlines() if "`gain_p0.1` matches" in line)
     assert "| Verdict | `paper` |" in text and row.endswith("| reproduced | not reproduced |")
     assert "judges 1 of them under `--recipe paper`: 1 not reproduced." in text
-    assert report.recipes_table(results).splitlines()[2] == "| `gain_p0.1` | -6.0 ± 0.0 | -9.0 ± 0.0 |"
+    assert report.recipes_table(results).splitlines()[2] == "| `gain_p0.1` | 3 | -6.0 ± 0.0 | -9.0 ± 0.0 |"
     assert report.overview_table(results).splitlines()[2].endswith("| 1 | 0 | 0 |")
     assert report.rivals_list(results) == "- `drop` does as well as GAIN: 1 pair at p = 0.1."
     del results["pairs1_maddpg"]  # which sets the margin
