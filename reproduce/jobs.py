@@ -213,7 +213,7 @@ def work(job: Job, root: Path, gpu: str | None = None) -> None:
 
 
 def keep_only_policy(folder: Path) -> None:
-    """Replay buffers would fill some 200 GB over the whole list. Keep what play.py and --against read."""
+    """Replay buffers would fill over 100 GB across the whole list. Keep what play.py and --against read."""
     saved = runlog.load_checkpoint(folder)
     state = saved["state"]
     learners = state["learners"] if "learners" in state else [state["learner"]]  # navigation has one for each seed

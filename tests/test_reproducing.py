@@ -215,12 +215,12 @@ def test_a_bad_option_is_named(flags, mention, monkeypatch, capsys):
 def test_jobs_get_the_memory_that_their_replay_needs(monkeypatch):
     by_name = {job.name: job for job in listing()}
     largest, small = by_name["tag5_maddpg"], by_name["target3_informarl"]
-    # Ten seeds of 1,040,000 rows. Six agents have 20 numbers observed, 2 acted, a reward and a flag, of 4 bytes each.
-    assert 10 * 1.04e6 * 6 * 24 * 4 / 1e9 + 1 < jobs.gigabytes(largest) < 12 and jobs.gigabytes(small) == 2
+    # Ten seeds of 624,000 rows. Six agents have 20 numbers observed, 2 acted, a reward and a flag, of 4 bytes each.
+    assert 10 * 624_000 * 6 * 24 * 4 / 1e9 + 1 < jobs.gigabytes(largest) < 8 and jobs.gigabytes(small) == 2
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     monkeypatch.setattr(jobs, "gpus", list)
     monkeypatch.setattr(jobs.psutil, "virtual_memory", lambda: SimpleNamespace(available=20e9))
-    assert jobs.room_for([largest] * 4) == 2 and jobs.room_for([small] * 12) == 10
+    assert jobs.room_for([largest] * 4) == 3 and jobs.room_for([small] * 12) == 10
 
 
 def test_local_jobs_are_dealt_out_among_the_gpus(monkeypatch, tmp_path):
