@@ -93,7 +93,8 @@ METHOD_FLAGS = {  # of the methods that are no imputer
     "ddpg": "--critic local",
     "drop": "--update-rule drop",
 }
-# In this many steps MADDPG levels off when nothing is lost. Heavy loss and the paper's recipe are slower, and get more.
+# In this many steps MADDPG levels off, or nearly, when nothing is lost.
+# Heavy loss and the paper's recipe are slower, and get more.
 STEPS = {"pairs1": 200_000, "pairs2": 300_000, "tag3": 400_000, "tag4": 500_000, "tag5": 600_000}
 MORE_STEPS = 600_000
 
