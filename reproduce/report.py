@@ -95,10 +95,11 @@ def recipes_table(results: Results) -> str:
 
 
 def tag_table(results: Results) -> str:
+    with_gain = [f"gain_p{p}_pre10000" for p in (0.1, 0.2, 0.3)]
     rows = []
     for size in 3, 4, 5:
         lossless = f"tag{size}_maddpg"
-        for method in "maddpg", "ddpg", "residual_p0.5":
+        for method in "maddpg", "ddpg", *with_gain, "residual_p0.5":
             run = f"tag{size}_{method}"
             if all(name in results and curves.meets_pool(results[name]) for name in (run, lossless)):
                 sides = [cell(results, run, metric) for metric in ("predator_return", "prey_return")]
@@ -381,6 +382,8 @@ end of those runs.
 {imputation_table(results)}
 
 ### Tag against the pool
+
+The last column is the share of the predators' gain that a method keeps. The names are [those of the claims](#ia-marl).
 
 {tag_table(results)}
 
